@@ -1,0 +1,1 @@
+"""Runs the four method files as a study: folders, caches, flags, fits and reports."""
