@@ -343,7 +343,7 @@ class Decoder(nn.Module):
         self.log_scale = nn.Parameter(torch.tensor(math.log(1 / 0.07)), config.learn_temperature)
         self.layers = nn.ModuleList()
         if config.transformer:
-            self.position = nn.Parameter(0.02 * torch.randn(MAX_WORDS, d))
+            self.position = nn.Parameter(torch.randn(MAX_WORDS, d))  # Choice: as nn.Embedding
             self.layers.extend(Layer(config) for _ in range(config.transformer_layers))
             self.norm = nn.LayerNorm(d)
 

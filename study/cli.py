@@ -257,9 +257,9 @@ def record(args: Args) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("TQDM_MININTERVAL", "0.5" if sys.stderr.isatty() else "30")
     argv = sys.argv[1:] if argv is None else argv
     args = parser_for(argv[0] if argv else "").parse_args(argv)
-    os.environ.setdefault("TQDM_MININTERVAL", "0.5" if sys.stderr.isatty() else "30")
     try:
         return int(bool(globals()[args.command](args)))
     except BrokenPipeError:  # as in `silentread decode ... | head`

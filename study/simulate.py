@@ -29,8 +29,8 @@ SIGNALS = {  # the responses that each participant has
     "none": (),
 }
 # Peak µV for one SD of each code, set so that the quick preset finds each without saturating.
-AMPLITUDE_UV = {"length": 5.0, "identity": 5.0, "passage": 3.0, "typography": 2.0}
-COMPONENTS = {"length": 1, "identity": 12, "passage": 6, "typography": 4}
+AMPLITUDE_UV = {"length": 5.0, "identity": 5.0, "passage": 12.0, "typography": 2.0}
+COMPONENTS = {"length": 1, "identity": 12, "passage": 9, "typography": 4}
 SCALP = np.array(  # right and front, for dsi24.CHANNELS
     [(-0.31, 0.95), (0.31, 0.95), (-0.42, 0.52), (0.42, 0.52), (-0.81, 0.59), (0.81, 0.59)]
     + [(0, 0.5), (-0.5, 0), (0.5, 0), (0, 0), (-1, 0), (1, 0), (-0.81, -0.59), (0.81, -0.59)]
@@ -68,8 +68,9 @@ def topics(runs: list[list[str]]) -> Array:
     )
     centre = np.eye(len(runs)) - 1 / len(runs)
     axes = np.linalg.eigh(centre @ (uses @ uses.T).toarray() @ centre)[1][:, ::-1]
-    axes = axes * np.sign(axes[0] + 1e-12) * len(runs) ** 0.5
-    return np.pad(axes, ((0, 0), (0, COMPONENTS["passage"])))[:, : COMPONENTS["passage"]]
+    k = COMPONENTS["passage"]
+    codes = np.pad(axes * np.sign(axes[0] + 1e-12), ((0, 0), (0, k)))[:, :k]
+    return k**0.5 * codes / (np.linalg.norm(codes, axis=1, keepdims=True) + 1e-12)
 
 
 def identity(word: str) -> Array:
@@ -101,7 +102,7 @@ def responses() -> dict[str, Array]:
             wave(u(-1, 1), u(-0.7, 0), u(0.25, 0.6), 0.05, u(3, 9)) / (1 + k) ** 0.5
             for k in range(COMPONENTS["identity"])
         ],
-        "passage": [wave(*SCALP[3 * k], 0.3, 0.12, 2) for k in range(COMPONENTS["passage"])],
+        "passage": [wave(*SCALP[2 * k], 0.25, 0.12, 3 + k % 2) for k in range(COMPONENTS["passage"])],
         "typography": [wave(u(-0.5, 0.5), -0.9, u(0.08, 0.14), 0.02, 10) for _ in range(4)],
     }
     out = {name: AMPLITUDE_UV[name] * np.array(shape) for name, shape in shapes.items()}
