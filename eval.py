@@ -365,7 +365,7 @@ def cross_select(history: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
 def selection_free(history: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     """The means of `cross_select`, with intervals."""
     weight, unit = (np.array(history[0]["runs"][key]) for key in ("trials", "unit"))
-    out = {}
+    out: dict[str, float] = {}
     for name, gain in cross_select(history).items():
         value = float(np.average(gain, weights=weight))
         out |= with_interval(name, value, margin(gain, unit, weight))

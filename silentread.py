@@ -150,7 +150,7 @@ def reject(run: Run, config: Config) -> Run:
     length, shift, baseline = in_samples(run, config)
     rows, starts = channel_rows(run, config), window_starts(run, config)
     keep = run.included
-    for i in np.flatnonzero(keep):
+    for i in np.flatnonzero(keep).tolist():
         first, last = starts[i] - shift, starts[i] + length + shift
         low, high = first, last  # all the samples that the trial needs
         if config.baseline:
@@ -543,7 +543,7 @@ class Evaluation:
 
 def adamw(model: Decoder, config: Config) -> torch.optim.AdamW:
     """§2.6. Choice: as in CLIP, biases, norms and the temperature do not decay."""
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in model.parameters() if p.ndim > 1]},
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
     ]

@@ -14,8 +14,8 @@ from study.formats import open_npz
 
 VERDICTS = {
     "word": "There is a within-run gain that word length does not explain.",
-    "length": "There is a within-run gain, but only length is shown: it does not survive a null "
-    "that matches the lengths of the word and of the word before.",
+    "length": "There is a within-run gain, but only length is shown: against a null that matches "
+    "the lengths of the word and of the word before, its interval includes zero.",
     "passage": "Only the passage is shown: predictions tell which run a trial is from, but not "
     "which of its words.",
     "nothing": "Nothing is shown: no gain in words or passages has an interval above zero.",
@@ -25,6 +25,14 @@ ASSUMPTIONS = (
     "that the checkpoint and the settings were not chosen on these trials, and that the decoder "
     "had no positional input. A window that reaches the next word can still leak that word's "
     "length, and so can slow drift leak position where the targets are contextual."
+)
+CENTRED = (
+    "The file has no scale, so predictions and targets were centred first, as regression "
+    "decoders need, and scored at 1/0.07."
+)
+OWN_FIT = (
+    "A fit's own checkpoint was chosen on these trials, and its transformer, if any, has "
+    "position: the verdict in its result.json allows for both."
 )
 ROWS = {  # a key of the scores, and its line in the table
     "within_run": "within-run gain, pp",
@@ -98,17 +106,12 @@ def audit(path: Path) -> dict[str, Any]:
         notes = [ASSUMPTIONS]
         if centred := "scale" not in file:
             pred, target = (x.double() - x.double().mean(0) for x in (pred, target))
-            notes.insert(
-                0,
-                "The file has no scale, so predictions and targets were centred first, as regression decoders need, and scored at 1/0.07.",
-            )
+            notes.insert(0, CENTRED)
         elif file["scale"].size != 1:
             raise ValueError(f"scale must be one number, not {file['scale'].shape}")
         if "format" in file:
-            notes.append(
-                "A fit's own checkpoint was chosen on these trials, and its transformer, if any, has position: the verdict in its result.json allows for both."
-            )
-        given = {name: file[name] for name in ("group", "previous") if name in file}
+            notes.append(OWN_FIT)
+        given: dict[str, Any] = {name: file[name] for name in ("group", "previous") if name in file}
         scale = 1 / 0.07 if centred else file["scale"].item()
         scores = metrics.score(pred, target, file["words"], file["run"], scale, **given)
     except (ValueError, TypeError) as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import csv
 import os
 import sys
 from collections.abc import Sequence
@@ -211,8 +212,8 @@ def decode(args: Args) -> None:
     from study import decode
 
     job = base_job(args, args.recording, {}, survey=False)
-    for row in decode.decode(args.folder, job.data, args.words, job.machine):
-        print("\t".join(row))
+    rows = decode.decode(args.folder, job.data, args.words, job.machine)
+    csv.writer(sys.stdout, delimiter="\t", lineterminator="\n").writerows(rows)
 
 
 def audit(args: Args) -> None:

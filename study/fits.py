@@ -80,13 +80,17 @@ def to_json(value: Any) -> str:
     return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=1) + "\n"
 
 
+def read_scores(stored: Result) -> Result:
+    return {key: math.nan if value is None else value for key, value in stored.items()}
+
+
 def read_result(path: Path) -> Result:
     try:
         result = json.loads(path.read_text("utf-8"))
     except ValueError as error:
         raise ValueError(f"{path} is damaged: {error}") from None
     cache.check_format(path, result.get("format") if isinstance(result, dict) else None)
-    return {key: math.nan if value is None else value for key, value in result.items()}
+    return read_scores(result)
 
 
 def save_checkpoint(path: Path, key: str, state: Checkpoint) -> None:
@@ -108,7 +112,7 @@ def load_checkpoint(path: Path) -> tuple[str, Checkpoint]:
 
 def trial_labels(val: Sequence[Run]) -> dict[str, Any]:
     """What `score` needs beside the words: each trial's previous word and, if known, its group."""
-    rows = [(run, i) for run in val for i in np.flatnonzero(run.included)]
+    rows = [(run, i) for run in val for i in np.flatnonzero(run.included).tolist()]
     labels: dict[str, Any] = {"previous": [run.words[i - 1] if i else "" for run, i in rows]}
     if all(run.group is not None for run in val):
         labels["group"] = metrics.codes([run.group for run, _ in rows])
@@ -123,9 +127,7 @@ def train_and_score(
     config, labels = replace(job.config, rate_hz=val[0].rate_hz), trial_labels(val)
     steps = math.ceil(len(train) / config.batch_runs)
     done = steps * (len(resume.history) - 1) if resume else 0
-    with tqdm(
-        desc=title, total=steps * config.epochs, initial=done, leave=False
-    ) as bar:
+    with tqdm(desc=title, total=steps * config.epochs, initial=done, leave=False) as bar:
 
         def on_epoch(state: Checkpoint) -> None:
             save_checkpoint(folder / "checkpoint.safetensors", key, state)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import json
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,7 @@ def extra(module: str) -> Any:
 
 
 def from_arrays(
-    eeg: Array, rate: float, labels: Sequence[str], tmin: float | None = None
+    eeg: Array, rate: float, labels: Iterable[str], tmin: float | None = None
 ) -> Signal:
     """From (channels, samples), or from (trials, channels, samples) and `tmin`."""
     names = [dsi24.site(str(label)) for label in labels]

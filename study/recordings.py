@@ -176,9 +176,12 @@ def cut_runs(
             cause = "its words are all excluded or have no onset"
         elif silentread.reject(replace(whole, excluded=excluded), unlimited).included.sum() > 1:
             worst = config.channels[a["spread_uv"][rows].argmax()]
-            cause = f"its windows pass {config.reject_uv:g} µV ({worst} varies by {a['spread_uv'][rows].max():.3g} µV)"
+            most_uv = a["spread_uv"][rows].max()
+            cause = f"its windows pass {config.reject_uv:g} µV ({worst} varies by {most_uv:.3g} µV)"
         else:
-            cause = f"its {config.window_s:g} s windows, with any shift or baseline, leave the recorded samples"
+            cause = (
+                f"its {config.window_s:g} s windows and their margins leave the recorded samples"
+            )
         raise ValueError(f"{name}: every trial is rejected, because {cause}")
     return runs
 

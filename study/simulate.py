@@ -102,7 +102,7 @@ def responses() -> dict[str, Array]:
             wave(u(-1, 1), u(-0.7, 0), u(0.25, 0.6), 0.05, u(3, 9)) / (1 + k) ** 0.5
             for k in range(COMPONENTS["identity"])
         ],
-        "passage": [wave(*SCALP[2 * k], 0.25, 0.12, 3 + k % 2) for k in range(COMPONENTS["passage"])],
+        "passage": [wave(x, y, 0.25, 0.12, 3 + k % 2) for k, (x, y) in enumerate(SCALP[:18:2])],
         "typography": [wave(u(-0.5, 0.5), -0.9, u(0.08, 0.14), 0.02, 10) for _ in range(4)],
     }
     out = {name: AMPLITUDE_UV[name] * np.array(shape) for name, shape in shapes.items()}
@@ -184,7 +184,8 @@ def simulate(
     texts = passages(text)
     if not 1 <= runs <= len(texts):
         raise ValueError(
-            f"the text gives {len(texts)} runs of about 600 words, not {runs}; choose fewer runs, or a longer --text"
+            f"the text gives {len(texts)} runs of about 600 words, not {runs}; "
+            "choose fewer runs, or a longer --text"
         )
     with cache.whole(folder.resolve()) as partial:
         partial.mkdir()

@@ -97,6 +97,10 @@ def folder(out: Path, job: Job) -> Path:
     return out / job.experiment / f"{cell}-{job.key}"
 
 
+def unfinished(jobs: Mapping[str, Job], out: Path) -> dict[str, Job]:
+    return {k: job for k, job in jobs.items() if not (folder(out, job) / "result.json").exists()}
+
+
 def run_all(jobs: Mapping[str, Job], out: Path, keep: bool) -> tuple[list[Result], int]:
     """The results of jobs by title, and how many failed."""
     results, failed = [], 0
@@ -110,11 +114,8 @@ def run_all(jobs: Mapping[str, Job], out: Path, keep: bool) -> tuple[list[Result
             failed += 1
             continue
         results.append(result)
-        mark = ", simulated" * result["simulated"]
-        print(
-            f"{'fitted' if new else 'reused'}  {name}: within-run {result['within_run']:.1f} pp{mark}",
-            flush=True,
-        )
+        gain = f"within-run {result['within_run']:.1f} pp" + ", simulated" * result["simulated"]
+        print(f"{'fitted' if new else 'reused'}  {name}: {gain}", flush=True)
     return results, failed
 
 
@@ -166,9 +167,7 @@ def prepare(jobs: Sequence[Job]) -> None:
 
 def sweep(jobs: Mapping[str, Job], out: Path, keep: bool, dry_run: bool, prepare_only: bool) -> int:
     """Run this worker's share of a sweep. Returns how many fits failed."""
-    todo = {
-        name: job for name, job in jobs.items() if not (folder(out, job) / "result.json").exists()
-    }
+    todo = unfinished(jobs, out)
     if dry_run:
         print("\n".join(f"{'to do' if name in todo else 'done '}  {name}" for name in jobs))
         cost = f": {estimate(list(todo.values()))}" if todo else ""

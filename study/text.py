@@ -23,7 +23,7 @@ def cell(text: object) -> str:
     return re.sub(r"^(?=\s*[=+@-])", "'", printable(text))
 
 
-def number(value: float | None, digits: int = 1) -> str:
+def number(value: Any, digits: int = 1) -> str:
     return "n/a" if value is None or math.isnan(value) else f"{value:z.{digits}f}"
 
 

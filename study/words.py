@@ -111,24 +111,23 @@ def seconds(rows: Sequence[Mapping[str, str]], name: str) -> Array | None:
 
 
 def from_rows(rows: Sequence[Mapping[str, str]], column: str, where: Sequence[str]) -> Words:
-    """Check and convert a table. `where` holds COLUMN=VALUE tests that a row must pass."""
+    """Check and convert a table. `where` has COLUMN=VALUE tests: a row passes one per column."""
+    wanted: dict[str, set[str]] = {}
     for name, _, value in (test.partition("=") for test in where):
-        if rows and column_name(name) not in rows[0]:
+        wanted.setdefault(column_name(name), set()).add(value.strip().casefold())
+    for name, values in wanted.items():
+        if rows and name not in rows[0]:
             raise ValueError(f"no column is named {name}, which --where asks for")
-        rows = [
-            row for row in rows if row[column_name(name)].casefold() == value.strip().casefold()
-        ]
+        rows = [row for row in rows if row[name].casefold() in values]
     if rows and column not in rows[0]:
         raise ValueError(f"no column is named {column}; name the words' column with --word-column")
     if any(row.get("onset") for row in rows):  # BIDS lists other events, and some rows twice
         once = {
-            (row["onset"], row[column]): row for row in rows if row["onset"].lower() not in BLANK
+            (r["onset"], i if r["onset"].lower() in BLANK else r[column]): r
+            for i, r in enumerate(rows)
+            if r[column] not in ("", "n/a")
         }
-        rows = [
-            r
-            for r in rows
-            if r[column] not in ("", "n/a") and once.get((r["onset"], r[column]), r) is r
-        ]
+        rows = list(once.values())
     words = [row[column] for row in rows]
     if not words:
         raise ValueError("it holds no words" + " that pass --where" * bool(where))
