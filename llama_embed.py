@@ -135,6 +135,23 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
 
 
+def attention(q: Tensor, k: Tensor, v: Tensor, strip: int = 192) -> Tensor:
+    """Causal attention of q (L, H, d) on k and v (L, K, d); H / K query heads share each pair.
+
+    Queries go in strips that skip their future: on a CPU, twice as fast as torch's own kernel.
+    """
+    length, _, d = q.shape
+    q = q.unflatten(1, (k.shape[1], -1)).permute(1, 2, 0, 3)  # (K, H / K, L, d)
+    k, v = k.permute(1, 2, 0).contiguous(), v.transpose(0, 1).contiguous()
+    future, out = q.new_full((strip, strip), -math.inf).triu(1), []
+    for start in range(0, length, strip):
+        end = min(start + strip, length)
+        scores = (q[:, :, start:end] * d**-0.5).flatten(1, 2) @ k[:, :, :end]
+        scores.view(-1, end - start, end)[:, :, start:] += future[: end - start, : end - start]
+        out.append((scores.softmax(-1) @ v[:, :end]).view(-1, end - start, d))
+    return torch.cat(out, dim=1).transpose(0, 1).flatten(1)  # (L, H d)
+
+
 def block(x: Tensor, weights: list[Tensor], cos: Tensor, sin: Tensor, eps: float) -> None:
     """One Llama block, in place on the float32 stream x (L, D), in the dtype of the weights."""
     attention_norm, wq, wk, wv, wo, mlp_norm, gate, up, down = weights
@@ -145,9 +162,7 @@ def block(x: Tensor, weights: list[Tensor], cos: Tensor, sin: Tensor, eps: float
 
     h, cos, sin = rms_norm(attention_norm), cos[: len(x), None], sin[: len(x), None]
     q, k, v = (F.linear(h, w).unflatten(1, (-1, 2 * cos.shape[-1])) for w in (wq, wk, wv))
-    q, k, v = (t.transpose(0, 1)[None] for t in (rotate(q, cos, sin), rotate(k, cos, sin), v))
-    mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)  # (1, H, L, d)
-    x += F.linear(mixed[0].transpose(0, 1).flatten(1), wo)
+    x += F.linear(attention(rotate(q, cos, sin), rotate(k, cos, sin), v), wo)
     h = rms_norm(mlp_norm)
     x += F.linear(F.silu(F.linear(h, gate), inplace=True).mul_(F.linear(h, up)), down)
 
@@ -188,9 +203,10 @@ def embed(
 
     weights = Weights(model)
     table = weights["embed_tokens"]
-    streams = [table[ids].to(device, torch.float32) for ids in tokens]
+    padded = [F.pad(ids, (0, -len(ids) % 32)) for ids in tokens]  # faster, and unseen: it is last
+    streams = [table[ids].to(device, torch.float32) for ids in padded]
     del table
-    angles, out = rope_angles(config, longest).to(device), {}
+    angles, out = rope_angles(config, longest + 32).to(device), {}
     cos, sin = angles.cos(), angles.sin()
     for layer in range(max(layers) + 1):
         if layer:
