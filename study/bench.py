@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import multiprocessing
+import os
 import resource
 import shutil
 import subprocess
@@ -27,7 +28,7 @@ import eval as metrics
 import llama_embed
 import silentread
 from silentread import Config
-from study import cache, fits, literal, machine, simulate, text
+from study import cache, cli, fits, literal, machine, simulate, text
 
 Work = Callable[[], object]
 SMALL_LLM = fits.PRESETS["quick"].llm
@@ -141,21 +142,20 @@ CASES: list[tuple[str, str, Callable[..., Work], tuple]] = [
 ]
 
 
-def measure(case: int, ours: bool, tuned: bool) -> tuple[float, float]:
+def measure(case: int, ours: bool) -> tuple[float, float]:
     """Seconds and peak GB, in the calling process."""
-    if tuned:
-        machine.keep_freed_memory()
     *_, make, arguments = CASES[case]
     work = make(ours, *arguments)
     first_s = machine.best_seconds(work, 1)
-    repeats = 1 if first_s > 10 else 4 if first_s > 1 else 9
+    repeats = 1 if first_s > 25 else 2 if first_s > 10 else 4 if first_s > 1 else 9
     best_s = min(first_s, machine.best_seconds(work, repeats))
     return best_s, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
 def alone(case: int, ours: bool, tuned: bool) -> tuple[float, float]:
+    os.environ["GLIBC_TUNABLES"] = cli.ALLOCATOR if tuned else ""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, case, ours, tuned).result()
+        return pool.submit(measure, case, ours).result()
 
 
 def write_8b(folder: Path) -> None:

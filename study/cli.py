@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import csv
 import os
+import platform
 import sys
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -18,6 +19,12 @@ if TYPE_CHECKING:
 
 Args = argparse.Namespace
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "silentread"
+# Page faults on fresh tensors cost more than the arithmetic, so glibc is told to keep and reuse
+# freed memory. Its caches of small blocks go too: they stop freed tensors from merging.
+ALLOCATOR = ":".join(
+    f"glibc.malloc.{setting}"
+    for setting in ("mmap_max=0", f"trim_threshold={2**40}", "tcache_count=0", "mxfast=0")
+)
 ARGUMENTS: dict[str, dict[str, Any]] = {
     "data": dict(type=Path, help="a data folder"),
     "folder": dict(type=Path, help="a folder that fit, sweep or reproduce wrote"),
@@ -150,7 +157,6 @@ def base_job(args: Args, place: Path, given: dict[str, list[Any]], survey: bool 
     """The preset, the last value of each flag, and what the data decide."""
     from study import fits, formats, machine, recordings
 
-    machine.keep_freed_memory()
     chosen = machine.choose(getattr(args, "device", None), getattr(args, "precision", "auto"))
     data = recordings.Data(place, args.cache, args.word_column, tuple(args.where))
     preset = getattr(args, "preset", None) or ("quick" if data.simulated else "paper")
@@ -257,9 +263,20 @@ def record(args: Args) -> None:
             bar.update(len(rows))
 
 
+def restart_with_allocator() -> None:
+    """glibc reads its settings only as a process starts. A user's own settings win."""
+    if platform.libc_ver()[0] == "glibc" and "SILENTREAD_RESTARTED" not in os.environ:
+        tunables = ":".join(filter(None, [ALLOCATOR, os.environ.get("GLIBC_TUNABLES")]))
+        environment = {**os.environ, "GLIBC_TUNABLES": tunables, "SILENTREAD_RESTARTED": "1"}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TQDM_MININTERVAL", "0.5" if sys.stderr.isatty() else "30")
-    argv = sys.argv[1:] if argv is None else argv
+    if argv is None:
+        argv = sys.argv[1:]
+        if argv[:1] in (["reproduce"], ["fit"], ["sweep"]):
+            restart_with_allocator()
     args = parser_for(argv[0] if argv else "").parse_args(argv)
     try:
         return int(bool(globals()[args.command](args)))

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
-import platform
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -50,17 +48,6 @@ def choose(device: str | None = None, precision: str = "auto") -> Machine:
     dtypes = {"float32": torch.float32, "bfloat16": torch.bfloat16}
     dtypes["auto"] = torch.bfloat16 if fast else torch.float32
     return Machine(torch.device(device), dtypes[precision], precision)
-
-
-def keep_freed_memory() -> None:
-    """Page faults on fresh tensors cost more than the arithmetic, so have glibc reuse its pages.
-
-    This holds for the whole process, so only the command line calls it.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(-4, 0)  # M_MMAP_MAX
-        mallopt(-1, -1)  # M_TRIM_THRESHOLD: never
 
 
 def share() -> tuple[int, int]:
