@@ -56,7 +56,7 @@ def linked_ears(sensors: dict[str, Array]) -> dict[str, Array]:
 
     The hardware measures every electrode against Pz, so Pz itself is zero and may be left out.
     """
-    if not all(ear in sensors for ear in EARS):
+    if not all(ear in sensors for ear in EARS) or "A3" in sensors:  # BioSemi's A1 is on the scalp
         return sensors
     ears = (sensors["A1"] + sensors["A2"]) / 2
     if all(name in sensors for name in CHANNELS if name != "Pz"):

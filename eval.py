@@ -33,7 +33,10 @@ def core(word: str) -> str:
 
 def codes(labels: Any) -> Array:
     """Labels of any kind, or rows of them, as 0, 1, 2, ..."""
-    return np.unique(np.asarray(labels), axis=0, return_inverse=True)[1].reshape(-1)
+    labels = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
+    return np.unique(labels, axis=0 if labels.ndim > 1 else None, return_inverse=True)[1].reshape(
+        -1
+    )
 
 
 def matrix(x: Any, name: str) -> Tensor:

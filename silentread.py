@@ -535,6 +535,8 @@ class Evaluation:
         """S1: the validation loss, in batches as in training. Logged, never selected on."""
         run, losses = torch.from_numpy(self.run), []
         batch = run // self.config.batch_runs
+        if self.config.mask_negatives:  # a last run alone would have no negatives
+            batch = batch.clamp(max=max(0, len(self.runs) - 2) // self.config.batch_runs)
         for rows in (batch == b for b in batch.unique()):
             same = run[rows] if self.config.mask_negatives else None
             losses.append(float(clip_loss(self.pred[rows], self.target[rows], self.scale, same)))
@@ -548,6 +550,11 @@ def adamw(model: Decoder, config: Config) -> torch.optim.AdamW:
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, config.lr, weight_decay=config.weight_decay, fused=True)
+
+
+def steps_per_epoch(runs: int, config: Config) -> int:
+    """Choice: the last batch may be short, but is dropped if masking leaves it no negatives."""
+    return math.ceil((runs - config.mask_negatives) / config.batch_runs)
 
 
 def learning_rate(step: int, steps: int, config: Config) -> float:
@@ -603,7 +610,9 @@ def fit(
             raise ValueError(f"{run.name}: fewer than two trials are left after rejection")
         if run.rate_hz != train[0].rate_hz:
             raise ValueError(f"{run.name} is at {run.rate_hz} Hz, unlike {train[0].name}")
-    device, batches = torch.device(device), math.ceil(len(train) / config.batch_runs)
+    if not (batches := steps_per_epoch(len(train), config)):
+        raise ValueError("mask_negatives leaves a single training run with no negatives")
+    device = torch.device(device)
 
     def snapshot() -> dict[str, Tensor]:
         return {name: x.to("cpu", copy=True) for name, x in model.state_dict().items()}

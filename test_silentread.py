@@ -55,7 +55,7 @@ from study import (
     tables,
     text,
 )
-from study.words import read_words
+from study.words import Words, read_words
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -470,7 +470,7 @@ def test_ctrl_c_or_a_kill_leaves_a_readable_recording(tmp_path, libdsi, headset,
 def presentation(words, seed=0):
     """Onsets in seconds, with the paper's jitter and breaks."""
     steps = 0.5 + np.random.default_rng(seed).uniform(0, 0.1, words)
-    return 3 + np.cumsum(steps + 6 * (np.arange(words) % 100 == 99))
+    return 3 + np.cumsum(steps + 6 * (np.isin(np.arange(words), range(100, words, 100))))
 
 
 def test_pulses_survive_glitches():
@@ -514,11 +514,12 @@ def test_with_only_words_a_wrong_count_is_refused_with_its_place():
         (missed, "300 words and 299 trigger pulses.*missing near word 41"),
         (np.sort([*true_s, spurious]), "300 words and 301 trigger pulses.*near word 152"),
         (np.sort([*missed, spurious]), "would hide a missed one"),
+        (np.r_[missed, true_s[-1] + 9], "would hide a missed one"),
         (np.r_[0.1, missed], "would hide a missed one"),
     ]:
         with pytest.raises(ValueError, match=message):
             align.by_count(pulse_s, words)
-    for count in (100, 300):  # the hundredth word follows a break
+    for count in (101, 300):  # the word after the hundredth follows a break
         np.testing.assert_array_equal(align.by_count(true_s[:count], words[:count]), true_s[:count])
 
 
@@ -543,10 +544,10 @@ def test_a_log_and_its_recording_label_every_remaining_word(tmp_path, libdsi, he
     "content",
     [
         'word\tonset\texclude\n"Well,\t1.5\t0\nnull\t2\t1\ncafé"\t2.75\t0\n',
-        'Run 1\n\n Word \tOnset (s)\tEXCLUDE\r\n"""Well,"\t1.5\t\r\n'
+        'Run 1\n\n Word \tOnset (s)\tEXCLUDED\r\n"""Well,"\t1.5\t\r\n'
         '\t\t\r\nnull\t2\tTRUE\r\n"cafe\u0301"""\t2.75\tno',
         '\ufeffonset;word;exclude\n1,5;"""Well,";0\n2;null;1\n2;null;1\n2,2;n/a;0\n2,75;"café""";0\n',
-        'word,onset,exclude,\n"""Well,",1.5,0,\nnull,2,1,\n"café""",2.75,0,\n',
+        'word,onset_s,exclude,\n"""Well,",1.5,0,\nnull,2,1,\n"café""",2.75,0,\n',
     ],
 )
 def test_words_files_as_people_save_them(tmp_path, content):
@@ -822,6 +823,22 @@ def test_the_derco_recipe(tmp_path, monkeypatch):
     np.testing.assert_allclose(
         silentread.windows(second, Config()), 1e4 * eeg[[0, 2, 4], :, 20:70], atol=1e-6
     )
+
+
+def test_trigger_lines_that_rest_above_zero_and_scalp_electrodes_named_like_ears():
+    eeg, pulse = noise(3000, channels=3), (np.arange(3000) % 600 // 30 == 10).astype(int)
+    signal = formats.from_arrays(eeg, 600, ["A1", "A2", "A3"])
+    np.testing.assert_allclose(list(signal.eeg.values()), eeg, atol=1e-5)
+    words = Words(list("abcde"), np.zeros(5, bool))
+    assert align.onsets_s(formats.with_trigger(signal, 256 + pulse), words).tolist() == [
+        0.5,
+        1.5,
+        2.5,
+        3.5,
+        4.5,
+    ]
+    with pytest.raises(ValueError, match="rests high"):
+        align.onsets_s(formats.with_trigger(signal, 1 - pulse), words)
 
 
 def test_mains_is_found_and_caches_follow_content(tmp_path):
@@ -1105,6 +1122,12 @@ def test_a_fit_finds_a_planted_signal_and_keeps_its_best_epoch(change):
     assert (history[-1]["temperature"] != history[0]["temperature"]) == config.learn_temperature
 
 
+def test_masked_negatives_leave_no_batch_of_one_run():
+    runs, config = planted(6), replace(TINY, mask_negatives=True, epochs=1)
+    entry = silentread.fit(runs[:3], runs[3:], config, metrics.score_by_run).history[1]
+    assert min(entry["train_loss"], entry["val_loss"]) > 0.75 * math.log(60)  # not halved by a 0
+
+
 def test_a_seed_fixes_a_fit_and_a_resumed_fit_ends_the_same(tmp_path):
     config, runs, states = replace(TINY, transformer=True, shift_s=0.05), planted(), []
     before = torch.get_rng_state()
@@ -1200,6 +1223,13 @@ def test_folds_fractions_isi_subsets_and_groups():
     ]:
         with pytest.raises(ValueError, match=cause):
             silentread.split(data, Config(**change))
+
+
+def test_a_run_lost_to_rejection_does_not_move_the_split(tmp_path):
+    data, runs = recordings.Data(tmp_path, tmp_path), planted(20)
+    train, val = data.split(runs, TINY)
+    noisy = [replace(run, excluded=np.full(60, run is train[0])) for run in runs]
+    assert [*map(names, data.split(noisy, TINY))] == [names(train[1:]), names(val)]
 
 
 # §2.8 Scores
@@ -1624,7 +1654,10 @@ def test_a_sweep_goes_on_past_a_failure_and_reuses_only_what_matches(
         [0.2, True]
     ]
     assert "1 fits, 0 to do" in run_cli(capsys, *sweep, "--dry-run")[1]
-    assert "1 to do: about" in run_cli(capsys, *sweep, "--dry-run", "--lr=0.1")[1]
+    assert "1 to do: about" in run_cli(capsys, *sweep, "--dry-run", "--channels=O1,O2")[1]
+    assert (
+        "2 to do" in run_cli(capsys, *sweep, "--dry-run", "--seed=20240101", "--seed=20240102")[1]
+    )
     write(data / "run-0001.tsv", [(data / "run-0001.tsv").read_text().replace("the\t", "a\t")])
     assert "1 to do" in run_cli(capsys, *sweep, "--dry-run")[1]
 

@@ -25,7 +25,7 @@ def by_count(pulse_s: Array, words: list[str]) -> Array:
 
     gaps = np.diff(pulse_s) / np.median(np.diff(pulse_s))  # in typical intervals
     alone = np.minimum(np.r_[np.inf, gaps], np.r_[gaps, np.inf]) > 2.5
-    alone[-1] &= gaps[-1] < 8  # the last word can follow a break
+    alone[-1] &= len(words) % 100 != 1  # §2.2: then the last word follows a break
     stray = np.flatnonzero(np.r_[False, gaps < 0.6] | alone)
     if len(pulse_s) < len(words):
         doubled = np.where(gaps < 3, gaps, 0)  # longer gaps are breaks
@@ -62,6 +62,10 @@ def onsets_s(signal: Signal, words: Words) -> Array:
                 f"{np.nanmax(words.onset):g}); give seconds from the first sample"
             )
         out = words.onset
+    elif signal.idles_high:
+        raise ValueError(
+            "its trigger line rests high; invert it, or give the words an onset column"
+        )
     elif words.shown_at is not None:
         logged = ~np.isnan(words.shown_at)
         time_s, confirmed = dsi24.match(signal.marks_s, words.shown_at[logged])

@@ -89,6 +89,8 @@ def describe(scores: Mapping[str, Any], *notes: str) -> str:
     sentences = [VERDICTS[scores["verdict"]]]
     if math.isnan(scores["within_run_low"]):
         sentences.append("A single scored run gives no interval; two or more are needed.")
+    if scores.get("position_only_low", 0) > 0:
+        sentences.append("Position alone earns a gain too, which this verdict leaves out.")
     if scores["frequency_only"] > scores["within_run_top10"]:
         sentences.append("A guess with no EEG has a higher top-10 accuracy, so quote the gain.")
     paragraphs = [textwrap.fill(p, 96) for p in (" ".join(sentences), *notes) if p]

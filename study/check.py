@@ -8,7 +8,6 @@ import numpy as np
 from tqdm import tqdm
 
 import dsi24
-import silentread
 from silentread import Config, Run
 from study import align, formats, recordings, text
 from study.formats import Signal
@@ -85,6 +84,7 @@ def inspect(
     rejected = "?"
     try:
         arrays, notes = recordings.prepare(signal, words or stand_in_words(signal, config), config)
+        data.check_origin(pair, signal.simulated)
         runs = recordings.cut_runs(pair.name, arrays, notes, config)
         share = 1 - np.concatenate([run.included for run in runs]).mean()
         rejected = f"{share:.0%}"
@@ -92,11 +92,7 @@ def inspect(
             problems.append(f"{pair.name}: {rejected} of the trials are rejected")
     except ValueError as error:
         problems.append(str(error))
-    runs = [
-        replace(r, eeg=r.eeg[:, :0].copy(), lost=None)
-        for r in runs
-        if words and r.included.sum() > 1
-    ]
+    runs = [replace(r, eeg=r.eeg[:, :0].copy(), lost=None) for r in runs if words]
     row = (
         pair.name,
         f"{signal.rate:g}",
@@ -127,7 +123,7 @@ def check(data: Data, config: Config, detect_mains: bool) -> int:
         )
     if data.place.is_dir():
         try:
-            train, val = silentread.split(runs, config)
+            train, val = data.split(runs, config)
             trials = [sum(int(run.included.sum()) for run in side) for side in (train, val)]
             print(
                 f"Fold {config.fold} trains on {len(train)} runs ({trials[0]:,} trials) "

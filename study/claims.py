@@ -77,12 +77,14 @@ CLAIMS = (
     Claim(
         "§3.4 The gain grows with each decade of data",
         2,
+        where=PLAIN,
         factor="train_fraction",
         weights=compare.slope_weights,
     ),
     Claim(
         "§3.4 The last doubling of the data still helps",
         2,
+        where=PLAIN,
         factor="train_fraction",
         weights=last_doubling,
     ),

@@ -16,6 +16,7 @@ from study.text import printable
 
 if TYPE_CHECKING:
     from study.fits import Job
+    from study.recordings import Data
 
 Args = argparse.Namespace
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "silentread"
@@ -146,25 +147,31 @@ def parser_for(chosen: str) -> argparse.ArgumentParser:
     return parser
 
 
-def settings(args: Args) -> dict[str, list[Any]]:
-    """The Config flags that were given."""
+def settings(args: Args, data: Data) -> dict[str, list[Any]]:
+    """The Config flags that were given, each with its values."""
     from silentread import Config
+    from study.formats import read_signal
 
-    return {f.name: values for f in fields(Config) if (values := getattr(args, f.name, None))}
+    def resolved(name: str, value: Any) -> Any:
+        if name == "channels" and value == ("ALL",):
+            return tuple(read_signal(data.pairs[0].recording).eeg)
+        if name == "llm" and Path(value).is_dir():  # so that a saved fit finds it from anywhere
+            return str(Path(value).resolve())
+        return value
+
+    given = {f.name: values for f in fields(Config) if (values := getattr(args, f.name, None))}
+    return {name: [resolved(name, value) for value in values] for name, values in given.items()}
 
 
-def base_job(args: Args, place: Path, given: dict[str, list[Any]], survey: bool = True) -> Job:
-    """The preset, the last value of each flag, and what the data decide."""
-    from study import fits, formats, machine, recordings
+def base_job(args: Args, place: Path, survey: bool = True) -> Job:
+    """The preset, the last value of each flag, and the mains frequency that the data show."""
+    from study import fits, machine, recordings
 
     chosen = machine.choose(getattr(args, "device", None), getattr(args, "precision", "auto"))
     data = recordings.Data(place, args.cache, args.word_column, tuple(args.where))
     preset = getattr(args, "preset", None) or ("quick" if data.simulated else "paper")
-    config = replace(fits.PRESETS[preset], **{name: values[-1] for name, values in given.items()})
-    if config.channels == recordings.ALL:
-        config = replace(config, channels=tuple(formats.read_signal(data.pairs[0].recording).eeg))
-    if Path(config.llm).is_dir():  # so that a saved fit finds it from anywhere
-        config = replace(config, llm=str(Path(config.llm).resolve()))
+    given = {name: values[-1] for name, values in settings(args, data).items()}
+    config = replace(fits.PRESETS[preset], **given)
     if survey and "mains_hz" not in given:
         config = replace(config, mains_hz=data.mains_hz)
     return fits.Job(data, config, preset, chosen)
@@ -181,9 +188,7 @@ def reproduce(args: Args) -> int:
         flush=True,
     )
     place = args.data or reproduce.participant("word", args.text, args.cache)
-    return reproduce.reproduce(
-        base_job(args, place, settings(args)), args.out, args.text, not args.data
-    )
+    return reproduce.reproduce(base_job(args, place), args.out, args.text, not args.data)
 
 
 def simulate(args: Args) -> None:
@@ -196,14 +201,14 @@ def simulate(args: Args) -> None:
 def check(args: Args) -> int:
     from study import check
 
-    job = base_job(args, args.data, settings(args), survey=False)
+    job = base_job(args, args.data, survey=False)
     return check.check(job.data, job.config, detect_mains=not args.mains_hz)
 
 
 def fit(args: Args) -> None:
     from study import audit, fits, sweeps
 
-    job = base_job(args, args.data, settings(args))
+    job = base_job(args, args.data)
     result, new = fits.run(job, args.out, title=sweeps.title(job.config, job.config))
     print(
         f"{'Fitted' if new else 'Reused'} {result['title']} under the {job.preset} preset, on "
@@ -217,7 +222,7 @@ def fit(args: Args) -> None:
 def decode(args: Args) -> None:
     from study import decode
 
-    job = base_job(args, args.recording, {}, survey=False)
+    job = base_job(args, args.recording, survey=False)
     rows = decode.decode(args.folder, job.data, args.words, job.machine)
     csv.writer(sys.stdout, delimiter="\t", lineterminator="\n").writerows(rows)
 
@@ -230,17 +235,15 @@ def audit(args: Args) -> None:
 
 
 def sweep(args: Args) -> int:
-    from study import sweeps
+    from study import fits, sweeps
 
-    given = settings(args)
-    single = {name: values for name, values in given.items() if len(values) == 1}
-    job = base_job(args, args.data, single)
-    given |= {name: [getattr(job.config, name)] for name in single}
+    job = base_job(args, args.data)
+    given = settings(args, job.data)
+    usual = {name: getattr(fits.PRESETS[job.preset], name) for name in given}
+    base = replace(job.config, **{name: usual[name] for name in given if len(given[name]) > 1})
     jobs = {
-        sweeps.title(config, job.config): replace(
-            job, config=config, experiment=f"sweep{args.number}"
-        )
-        for config in sweeps.grid(args.number, job.config, given)
+        sweeps.title(config, base): replace(job, config=config, experiment=f"sweep{args.number}")
+        for config in sweeps.grid(args.number, base, given)
     }
     print(f"Sweep {args.number} under the {job.preset} preset.", flush=True)
     return sweeps.sweep(jobs, args.out, args.keep_models, args.dry_run, args.prepare)
@@ -287,5 +290,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"silentread: {printable(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("silentread: stopped; the same command goes on from here", file=sys.stderr)
+        print("silentread: stopped; finished work is kept", file=sys.stderr)
         return 130

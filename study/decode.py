@@ -60,7 +60,8 @@ def decode(
     if known := bool(pair.words or signal.rows or not listed):
         words = data.words(pair, signal)
     elif count := len(signal.marks_s):
-        words = Words(["unknown"] * count, np.zeros(count, bool), onset=signal.marks_s)
+        onset_s = None if signal.idles_high else signal.marks_s
+        words = Words(["unknown"] * count, np.zeros(count, bool), onset=onset_s)
     else:
         raise ValueError(f"{pair.recording} has neither a words file nor trigger pulses")
     if signal.epoch_samples and signal.rate != config.rate_hz:

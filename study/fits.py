@@ -61,16 +61,7 @@ class Job:
     def runs(self) -> tuple[list[Run], list[Run]]:
         """Training and validation runs, with targets. Bad data are refused before embedding."""
         config = self.config
-        runs = self.data.runs(config)
-        if other := [run for run in runs if run.rate_hz != runs[0].rate_hz]:
-            raise ValueError(
-                f"{other[0].name} is at {other[0].rate_hz:g} Hz and {runs[0].name} at "
-                f"{runs[0].rate_hz:g}; cut epochs keep their rate, so resample them to one"
-            )
-        try:
-            train, val = silentread.split(runs, config)
-        except ValueError as error:
-            raise ValueError(f"{self.data.place}: {error}") from None
+        train, val = self.data.split(self.data.runs(config), config)
         both = with_targets(train + val, config.llm, config.layer, self.data.cache, self.machine)
         return both[: len(train)], both[len(train) :]
 
@@ -125,7 +116,7 @@ def train_and_score(
     start, key, machine = time.perf_counter(), job.key, job.machine
     train, val = job.runs()
     config, labels = replace(job.config, rate_hz=val[0].rate_hz), trial_labels(val)
-    steps = math.ceil(len(train) / config.batch_runs)
+    steps = silentread.steps_per_epoch(len(train), config)
     done = steps * (len(resume.history) - 1) if resume else 0
     with tqdm(desc=title, total=steps * config.epochs, initial=done, leave=False) as bar:
 
@@ -220,7 +211,7 @@ def run(job: Job, folder: Path, keep: bool = True, title: str = "fit") -> tuple[
                 f"{folder} holds a fit with other data, settings or code, and fits are never "
                 "overwritten; choose another --out, or delete it"
             )
-        if new := not path.exists():
+        if new := not path.exists() or (keep and not (folder / "model.safetensors").exists()):
             cache.write_text(path, to_json(train_and_score(job, folder, resume, keep, title)))
         checkpoint.unlink(missing_ok=True)
     return read_result(path), new

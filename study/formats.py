@@ -29,10 +29,11 @@ class Signal:
     sensors: dict[str, Array]  # as recorded
     rate: float
     lost: Array  # (samples,) bool
-    marks_s: Array  # trigger pulses, or each epoch's time zero
+    marks_s: Array = field(default_factory=lambda: np.zeros(0))  # pulses, or epochs' time zero
     epoch_samples: int = 0  # from one epoch to the next; 0 if continuous
     rows: list[dict[str, str]] = field(default_factory=list)  # a word table inside the file
     simulated: str | None = None
+    idles_high: bool = False  # then a rise of the trigger line may be the end of a pulse
 
 
 def extra(module: str) -> Any:
@@ -67,16 +68,23 @@ def from_arrays(
     return Signal(dsi24.linked_ears(sensors), sensors, rate, lost, marks, period)
 
 
-def pulses_s(trigger: Array, rate: float) -> Array:
+def with_trigger(signal: Signal, trigger: Array, glitches: bool = False) -> Signal:
     """Outside the DSI-24, a line whose pulses are all one or two samples long is not glitching."""
-    onsets = dsi24.pulses(trigger)
-    return (onsets if len(onsets) else dsi24.pulses(trigger, shortest=1)) / rate
+    if trigger.shape != signal.lost.shape:
+        raise ValueError(f"trigger is {trigger.shape}, not {signal.lost.shape}")
+    level = np.round(trigger).astype(int)
+    level &= ~np.bitwise_and.reduce(level)  # bits that are always set mark nothing
+    onsets = dsi24.pulses(level)
+    if not len(onsets) and not glitches:
+        onsets = dsi24.pulses(level, shortest=1)
+    idles_high = bool(level[0] and level[-1] and np.median(level))
+    return replace(signal, marks_s=onsets / signal.rate, idles_high=idles_high)
 
 
 def read_csv(path: Path) -> Signal:
     r = dsi24.read_csv(path)
     eeg = dict(zip(r.channels, r.eeg, strict=True))
-    return Signal(eeg, r.sensors, r.rate, r.lost, dsi24.pulses(r.trigger) / r.rate)
+    return with_trigger(Signal(eeg, r.sensors, r.rate, r.lost), r.trigger, glitches=True)
 
 
 def open_npz(path: Path, required: Sequence[str]) -> dict[str, Array]:
@@ -102,9 +110,7 @@ def read_npz(path: Path) -> Signal:
     tmin = file["tmin"].item() if "tmin" in file else None
     signal = from_arrays(file["eeg"], float(file["rate"].item()), file["channels"].ravel(), tmin)
     if "trigger" in file and not signal.epoch_samples:
-        if file["trigger"].shape != signal.lost.shape:
-            raise ValueError(f"trigger is {file['trigger'].shape}, not {signal.lost.shape}")
-        signal = replace(signal, marks_s=pulses_s(file["trigger"], signal.rate))
+        signal = with_trigger(signal, file["trigger"])
     return replace(signal, simulated=str(file["simulated"]) if "simulated" in file else None)
 
 
@@ -125,7 +131,10 @@ def read_mne(path: Path) -> Signal:
     if signal.epoch_samples:
         table = data.metadata if data.metadata is not None else []
         table = table if isinstance(table, list) else table.to_dict("records")
-        rows = [{column_name(str(k)): str(v) for k, v in row.items()} for row in table]
+        rows = [
+            {column_name(str(k)): "" if v is None or v != v else str(v) for k, v in row.items()}
+            for row in table
+        ]
         return replace(signal, rows=rows)
     marks = []
     for note in data.annotations:
@@ -135,8 +144,8 @@ def read_mne(path: Path) -> Signal:
             signal.lost[max(0, int(start_s * rate)) : int((start_s + span_s) * rate) + 1] = True
         else:
             marks.append(start_s)
-    lines = (pulses_s(data.get_data([i])[0].round().astype(int) & 0xFFFF, rate) for i in stim)
-    return replace(signal, marks_s=next(filter(len, lines), np.unique(marks)))
+    lines = (with_trigger(signal, data.get_data([i])[0] % 2**16) for i in stim)
+    return next((s for s in lines if len(s.marks_s)), replace(signal, marks_s=np.unique(marks)))
 
 
 def sample_clock(stamps_s: Array, rate: float) -> tuple[Array, Array]:

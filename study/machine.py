@@ -72,8 +72,8 @@ def random_runs(config: Config, count: int, target_dim: int = 4096) -> list[Run]
     eeg = 10 * rng.standard_normal((len(config.channels), 630 * gap), np.float32)
     states = rng.standard_normal((600, target_dim), np.float32)
     onsets, excluded = gap * np.arange(15, 615), np.arange(600) % 12 == 5
-    run = Run(eeg, onsets, ["word"] * 600, states, onsets + gap, excluded, None, config.rate_hz)
-    return [replace(run, channels=config.channels)] * count
+    run = Run(eeg, onsets, ["word"] * 600, states, onsets + gap, excluded, channels=config.channels)
+    return [replace(run, rate_hz=config.rate_hz)] * count
 
 
 def training_step(config: Config, runs: Sequence[Run], machine: Machine) -> Callable[[], float]:

@@ -23,7 +23,6 @@ from study import align, cache, formats
 from study.formats import Signal
 from study.words import Words, column_name, from_rows, read_words
 
-ALL = ("ALL",)  # --channels all
 RUN_WORDS = 600  # §2.2
 CODE = ("dsi24", "study/formats", "study/words", "study/align", "study/recordings")
 
@@ -126,18 +125,8 @@ def cut_runs(
     onset_s, timed = np.nan_to_num(a["onset_s"]) + config.latency_s, a["duration_s"] > 0
     onsets = np.round(onset_s * rate).astype(int)
     offsets = np.round((onset_s + np.nan_to_num(a["duration_s"])) * rate).astype(int)
-    whole = Run(
-        a["eeg"],
-        onsets,
-        words,
-        None,
-        offsets if timed.any() else None,
-        None,
-        a["lost"],
-        rate,
-        tuple(notes["channels"]),
-        name=name,
-    )
+    whole = Run(a["eeg"], onsets, words, lost=a["lost"], channels=notes["channels"], name=name)
+    whole = replace(whole, offsets=offsets if timed.any() else None, rate_hz=rate)
     rows = silentread.channel_rows(whole, config)
     if a["broken"][rows].any():
         channel = config.channels[a["broken"][rows].argmax()]
@@ -248,7 +237,7 @@ class Data:
             raise ValueError(f"{pair.recording}: {error}") from None
 
     def runs(self, config: Config) -> list[Run]:
-        """Every run that has trials left, memory-mapped from the cache and without targets."""
+        """Every run, memory-mapped from the cache and without targets."""
         others = sorted(set(config.channels) - set(dsi24.CHANNELS))
         settings = config.rate_hz, config.mains_hz, config.zero_phase, others
         runs: list[Run] = []
@@ -258,10 +247,31 @@ class Data:
             if not path.exists():
                 self.filter(pair, config, path)
             tensors, notes = cache.load(path)
-            if bool(notes["simulated"]) != self.simulated:
-                raise ValueError(f"{self.place} mixes simulated and real recordings")
+            self.check_origin(pair, notes["simulated"])
             runs += cut_runs(pair.name, {k: x.numpy() for k, x in tensors.items()}, notes, config)
-        return [run for run in runs if run.included.sum() > 1]
+        return runs
+
+    def check_origin(self, pair: Pair, simulated: str | None) -> None:
+        if bool(simulated) != self.simulated:
+            raise ValueError(
+                f"one of {pair.name} and {self.pairs[0].name} is simulated, and one not"
+            )
+
+    def split(self, runs: list[Run], config: Config) -> tuple[list[Run], list[Run]]:
+        """§2.7. Runs with no trials left go after the split, so that rejection cannot move it."""
+        if other := [run for run in runs if run.rate_hz != runs[0].rate_hz]:
+            raise ValueError(
+                f"{other[0].name} is at {other[0].rate_hz:g} Hz and {runs[0].name} at "
+                f"{runs[0].rate_hz:g}; cut epochs keep their rate, so resample them to one"
+            )
+        try:
+            sides = silentread.split(runs, config)
+        except ValueError as error:
+            raise ValueError(f"{self.place}: {error}") from None
+        train, val = ([run for run in side if run.included.sum() > 1] for side in sides)
+        if not train or not val:
+            raise ValueError(f"{self.place}: a side of fold {config.fold} has only rejected trials")
+        return train, val
 
     def filter(self, pair: Pair, config: Config, path: Path) -> None:
         with cache.lock(path):

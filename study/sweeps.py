@@ -79,7 +79,7 @@ def level(config: Mapping[str, Any], factor: str) -> str:
         "both"
         if value is None
         else text.printable(value)
-        if isinstance(value, str)
+        if isinstance(value, str | int)
         else f"{value:g}"
     )
 
@@ -179,5 +179,6 @@ def sweep(jobs: Mapping[str, Job], out: Path, keep: bool, dry_run: bool, prepare
         return 0
     worker, workers = machine.share()
     _, failed = run_all(dict(list(jobs.items())[worker::workers]), out, keep)
-    print(f"Gathered the finished fits in {gather(out)}")
+    left = f"{len(unfinished(jobs, out))} of {len(jobs)} fits are unfinished"
+    print(f"Worker {worker + 1} of {workers} is done; {left}. See {text.printable(gather(out))}")
     return failed

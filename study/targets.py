@@ -28,7 +28,8 @@ def model_digest(llm: str) -> str:
 def with_targets(
     runs: Sequence[Run], llm: str, layer: int, folder: Path, machine: Machine
 ) -> list[Run]:
-    how = model_digest(llm), layer, cache.code_digest("llama_embed")
+    exact = layer > 0 and machine.precision == "float32"  # otherwise either precision will do
+    how = model_digest(llm), layer, exact, cache.code_digest("llama_embed")
     paths = [folder / "targets" / f"{cache.digest(run.words, how)}.safetensors" for run in runs]
     if not all(path.exists() for path in paths):
         with cache.lock(folder / "targets" / cache.digest(how)):

@@ -51,8 +51,10 @@ def split_words(text: str) -> list[str]:
 
 
 def column_name(text: str) -> str:
-    """`Shown At (s)` is shown_at."""
-    return re.sub(r"[\s_-]+", "_", re.sub(r"\(s\)$", "", text.strip(' "').casefold()).strip())
+    """`Shown At (s)` and `shown_at_s` are shown_at, and `Excluded` is exclude."""
+    name = re.sub(r"[\W_]+", "_", text.casefold()).strip("_")
+    name = re.sub(r"_(s|secs?|seconds)$", "", name)
+    return {"excluded": "exclude", "words": "word", "groups": "group"}.get(name, name)
 
 
 def read_rows(text: str, column: str) -> list[dict[str, str]]:
@@ -62,7 +64,7 @@ def read_rows(text: str, column: str) -> list[dict[str, str]]:
         (i, mark)
         for i, line in enumerate(lines[:100])
         for mark in "\t;,"
-        if column in map(column_name, line.split(mark))
+        if column in map(column_name, line.split(mark)) and (mark == "\t" or "\t" not in line)
     )
     if not (header := next(headers, None)):
         raise ValueError(f"no column is named {column}; name the words' column with --word-column")
@@ -125,10 +127,10 @@ def from_rows(rows: Sequence[Mapping[str, str]], column: str, where: Sequence[st
         once = {
             (r["onset"], i if r["onset"].lower() in BLANK else r[column]): r
             for i, r in enumerate(rows)
-            if r[column] not in ("", "n/a")
+            if r[column].lower() not in ("", "n/a")
         }
         rows = list(once.values())
-    words = [row[column] for row in rows]
+    words = ["" if row[column].lower() == "n/a" else row[column] for row in rows]
     if not words:
         raise ValueError("it holds no words" + " that pass --where" * bool(where))
     numbered = [word for word in words if word[-1:].isdigit()]
