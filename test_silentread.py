@@ -567,6 +567,7 @@ def test_words_files_as_people_save_them(tmp_path, content):
         ("word\tonset\na\t999.5\nb\t1,000.5", "thousands"),
         ("word\texclude\na\tperhaps", "use 1 or 0"),
         ("word,onset\nwell,,1", "more cells"),
+        ('word,onset\n"it,1\nis,2\nlate",3', "runs over rows"),
         ("word\tgroup\na\t1\nb\t", "group is empty"),
     ],
 )

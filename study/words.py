@@ -79,6 +79,8 @@ def read_rows(text: str, column: str) -> list[dict[str, str]]:
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"two columns are named {twice[0]}")
     for row in rows:
+        if joined := [cell for cell in row if "\n" in cell]:
+            raise ValueError(f"the quote in {joined[0][:20]!r} runs over rows; separate with tabs")
         if any(row[len(names) :]):
             raise ValueError(f"the row {row[: len(names) + 1]} has more cells than the header")
     if len(names) > 1:  # tables pasted together repeat their header
@@ -143,7 +145,7 @@ def from_rows(rows: Sequence[Mapping[str, str]], column: str, where: Sequence[st
     flags = [row.get("exclude", "").casefold() for row in rows]
     if unknown := [flag for flag in flags if flag not in YES + NO + BLANK]:
         raise ValueError(f"exclude is {unknown[0]!r}; use 1 or 0")
-    groups = [row.get("group", "").casefold() for row in rows]
+    groups = [unicodedata.normalize("NFKC", r.get("group", "")).casefold().strip(".") for r in rows]
     if any(groups) and not all(groups):
         raise ValueError(f"group is empty for word {groups.index('') + 1}; fill in every row")
     times = {name: seconds(rows, name) for name in ("onset", "duration", "isi", "shown_at")}
