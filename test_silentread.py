@@ -1597,6 +1597,9 @@ def test_csv_files_go_through_check_fit_decode_and_audit(simulated, tmp_path, ca
         in run_cli(capsys, "fit", tmp_path / "data", "--out", out, *quick, "--seed=1")[2]
     )
     assert sorted((tmp_path / "data").iterdir()) == before
+    foreign = write(tmp_path / "other/model.safetensors", ["precious"])
+    assert run_cli(capsys, "fit", tmp_path / "data", "--out", foreign.parent, *quick)[0] == 1
+    assert foreign.read_text() == "precious\n"
     result, audited = fits.read_result(out / "result.json"), audit.audit(out / "predictions.npz")
     assert "A NAME" not in (out / "result.json").read_text() and not result["simulated"]
     assert [audited[key] for key in ("within_run", "length_matched")] == [

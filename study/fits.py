@@ -206,6 +206,8 @@ def run(job: Job, folder: Path, keep: bool = True, title: str = "fit") -> tuple[
             stored = read_result(path)["key"]
         elif checkpoint.exists():
             stored, resume = load_checkpoint(checkpoint)
+        elif any((folder / name).exists() for name in ("model.safetensors", "predictions.npz")):
+            stored = "another program's"
         if stored != key:
             raise ValueError(
                 f"{folder} holds a fit with other data, settings or code, and fits are never "

@@ -50,7 +50,8 @@ def chapter(study: Fits, folder: Path, prefix: str) -> list[str]:
         "## The paper's claims",
         claim_list(study),
         "Each figure is a gain or a difference of gains, with its 95% interval. Frequency bins, "
-        "context tracking and position are read at the best epoch, and the rest selection-free.",
+        "context tracking and position are read at the best epoch, and the rest selection-free. "
+        "Intervals cover the choice of validation runs, not of the training seed.",
         "## Tables",
         LEGEND,
         *paper,
