@@ -32,9 +32,10 @@ class Machine:
 
 def choose(device: str | None = None, precision: str = "auto") -> Machine:
     """CUDA when present (one GPU to a worker), and bfloat16 where the hardware has it."""
-    if device is None:
+    if device in (None, "cuda") and torch.cuda.is_available():
         local = int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0)))
-        device = f"cuda:{local % torch.cuda.device_count()}" if torch.cuda.is_available() else "cpu"
+        device = f"cuda:{local % torch.cuda.device_count()}"
+    device = device or "cpu"
     kind, _, index = device.partition(":")
     if device == "cpu":
         fast = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
