@@ -19,7 +19,7 @@ reproduce: .venv/run
 
 sweeps: .venv/run
 	$(if $(DATA),,$(error name a data folder: make sweeps DATA=folder))
-	status=0; for n in 1 2 3; do $(BIN)/silentread sweep $(FLAGS) -- $$n "$$DATA" || status=1; done; \
+	@status=0; for n in 1 2 3; do $(BIN)/silentread sweep $(FLAGS) -- $$n "$$DATA" || status=1; done; \
 	test -n "$(filter --dry-run --prepare,$(ARGS))" || $(BIN)/silentread report -- "$${OUT:-results}"; \
 	exit $$status
 

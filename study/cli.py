@@ -216,7 +216,10 @@ def fit(args: Args) -> None:
         f"trials; epoch {result['epoch']} is kept in {printable(args.out)}\n"
     )
     seen = "The held-out groups read the training text: this tests new people, not new text."
-    print(audit.describe(result, seen * result["validation_read_training_text"]))
+    units = len(set(result["history"][0]["runs"]["unit"]))
+    few = f"The intervals rest on only {units} validation runs or groups, so they are wide."
+    notes = seen * result["validation_read_training_text"], few * (1 < units < 5)
+    print(audit.describe(result, *notes))
 
 
 def decode(args: Args) -> None:
