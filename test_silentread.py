@@ -347,6 +347,10 @@ def test_other_real_files(capsys):
     rest = formats.read_signal(SHARED / "other-formats/eegmat_rest.edf")
     eeg = np.array([rest.eeg[name] for name in dsi24.CHANNELS])
     assert rest.rate == 500 and 5 < eeg.std() < 20 and np.ptp(eeg[:, -400:], axis=1).max() < 1
+    assert (
+        "is flat for 1 of 182 s"
+        in run_cli(capsys, "check", SHARED / "other-formats/eegmat_rest.edf")[1]
+    )
     events = read_words(SHARED / "other-formats/peers_events.tsv", "item_name", ["trial_type=WORD"])
     assert (len(events.word), events.word[0], events.onset[0]) == (256, "SCULPTURE", 741.322)
     books = [simulate.read_text(path) for path in (SHARED / "holmes").glob("*.txt")]

@@ -33,7 +33,7 @@ def bad_sensors(signal: Signal, config: Config) -> dict[str, str]:
             out[name] = f"is railed for {railed:.1%} of the time"
         elif seconds := len(x) // second:
             flat = np.ptp(x[: seconds * second].reshape(seconds, second), axis=1) < FLAT_UV
-            if flat.mean() > 0.02:
+            if flat.any():
                 out[name] = f"is flat for {flat.sum()} of {seconds} s"
     return out
 
