@@ -7,7 +7,6 @@ The CSV export, the serial port, triggers and filters. Shapes: C channels, S sam
 from __future__ import annotations
 
 import csv
-import ctypes
 import itertools
 import re
 import signal
@@ -15,6 +14,7 @@ import threading
 import time
 from collections.abc import Generator
 from contextlib import closing
+from ctypes import CDLL, CFUNCTYPE, c_char_p, c_double, c_int, c_uint, c_void_p
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -162,34 +162,30 @@ def read_csv(path: str | Path) -> Recording:
     lost = rows[after] != samples
     if lost.any():
         table = {name: np.interp(samples, rows, x) for name, x in table.items()}
-    eeg = linked_ears(table)
+    referenced = linked_ears(table)
+    eeg = np.stack([referenced[name] for name in CHANNELS])
     trigger = np.zeros(len(samples)) if trigger is None else trigger[after]
-    return Recording(
-        np.stack([eeg[n] for n in CHANNELS]), rate, CHANNELS, trigger.astype(int), lost, table
-    )
+    return Recording(eeg, rate, CHANNELS, trigger.astype(int), lost, table)
 
 
 # §2.3 The serial port, through the vendor's libDSI
 
-POINTER, TEXT, INT, UINT, DOUBLE = (
-    getattr(ctypes, f"c_{name}") for name in ("void_p", "char_p", "int", "uint", "double")
-)
-CALLBACK = ctypes.CFUNCTYPE(None, POINTER, DOUBLE, POINTER)
+CALLBACK = CFUNCTYPE(None, c_void_p, c_double, c_void_p)
 SIGNATURES = {  # the result, then the arguments
-    "ClearError": (TEXT,),
-    "Headset_New": (POINTER, TEXT),
-    "Headset_Connect": (None, POINTER, TEXT),
-    "Headset_GetFeatureAvailability": (INT, POINTER, TEXT),
-    "Headset_ConfigureADC": (None, POINTER, UINT, UINT),
-    "Headset_GetSamplingRate": (DOUBLE, POINTER),
-    "Headset_ChooseChannels": (None, POINTER, TEXT, TEXT, INT),
-    "Headset_GetChannelByIndex": (POINTER, POINTER, UINT),
-    "Channel_GetSignal": (DOUBLE, POINTER),
-    "Headset_SetSampleCallback": (None, POINTER, CALLBACK, POINTER),
-    "Headset_StartDataAcquisition": (None, POINTER),
-    "Headset_StopDataAcquisition": (None, POINTER),
-    "Headset_Idle": (None, POINTER, DOUBLE),
-    "Headset_Delete": (None, POINTER),
+    "ClearError": (c_char_p,),
+    "Headset_New": (c_void_p, c_char_p),
+    "Headset_Connect": (None, c_void_p, c_char_p),
+    "Headset_GetFeatureAvailability": (c_int, c_void_p, c_char_p),
+    "Headset_ConfigureADC": (None, c_void_p, c_uint, c_uint),
+    "Headset_GetSamplingRate": (c_double, c_void_p),
+    "Headset_ChooseChannels": (None, c_void_p, c_char_p, c_char_p, c_int),
+    "Headset_GetChannelByIndex": (c_void_p, c_void_p, c_uint),
+    "Channel_GetSignal": (c_double, c_void_p),
+    "Headset_SetSampleCallback": (None, c_void_p, CALLBACK, c_void_p),
+    "Headset_StartDataAcquisition": (None, c_void_p),
+    "Headset_StopDataAcquisition": (None, c_void_p),
+    "Headset_Idle": (None, c_void_p, c_double),
+    "Headset_Delete": (None, c_void_p),
 }
 STREAMED = (*(name for name in CHANNELS if name != "Pz"), *EARS, "TRG")  # all against Pz
 
@@ -202,7 +198,7 @@ def stream(
     Without `rate`, 600 Hz if the headset has it unlocked, else 300. Ends on Ctrl-C.
     """
     try:
-        libdsi = ctypes.CDLL(str(Path(library).resolve()))
+        libdsi = CDLL(str(Path(library).resolve()))
         api = {name: getattr(libdsi, f"DSI_{name}") for name in SIGNATURES}
     except (OSError, AttributeError) as error:
         raise ValueError(f"{library} is not the vendor's libDSI for this system: {error}") from None
@@ -345,19 +341,21 @@ def match(pulse_s: Array, shown_s: Array, tolerance_s: float = 0.025) -> tuple[A
 # §2.4 Filters
 
 
+def ringing(sos: Array, rate: float) -> int:
+    """Samples until the impulse response falls under 0.1% of its peak: the pad that MNE uses."""
+    response = np.abs(sosfilt(sos, np.eye(1, round(10 * rate))[0]))
+    return int(np.flatnonzero(response > 0.001 * response.max())[-1])
+
+
 def clean(eeg: Array, rate: float, mains_hz: float = 50, zero_phase: bool = False) -> Array:
     """§2.4: linear detrend, band-stop at mains ± 1 Hz, band-pass 1 to 80 Hz, on (C, S).
 
     Both filters are 4th-order Butterworth; an edge past half the rate is left out. Choice: they
     are causal, because zero phase carries the next word's response back into a window.
     """
-    filters = [butter(4, 1, "highpass", fs=rate, output="sos")]
-    if rate / 2 > 80:
-        filters = [butter(4, (1, 80), "bandpass", fs=rate, output="sos")]
-    if rate / 2 > mains_hz + 1:
-        filters.insert(
-            0, butter(4, (mains_hz - 1, mains_hz + 1), "bandstop", fs=rate, output="sos")
-        )
+    band = ((1, 80), "bandpass") if rate / 2 > 80 else (1, "highpass")
+    stop = [((mains_hz - 1, mains_hz + 1), "bandstop")] if rate / 2 > mains_hz + 1 else []
+    filters = [butter(4, hz, kind, fs=rate, output="sos") for hz, kind in (*stop, band)]
     out = np.array(eeg, np.float64, order="C")
     t = np.linspace(-1, 1, out.shape[-1])
     for x in out.reshape(-1, len(t)):  # a channel at a time stays in the processor's cache
@@ -368,12 +366,6 @@ def clean(eeg: Array, rate: float, mains_hz: float = 50, zero_phase: bool = Fals
         else:
             x[:] = sosfilt(np.concatenate(filters), x)
     return out
-
-
-def ringing(sos: Array, rate: float) -> int:
-    """Samples until the impulse response falls under 0.1% of its peak: the pad that MNE uses."""
-    response = np.abs(sosfilt(sos, np.eye(1, round(10 * rate))[0]))
-    return int(np.flatnonzero(response > 0.001 * response.max())[-1])
 
 
 def resample(eeg: Array, rate: float, new_rate: float) -> Array:

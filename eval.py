@@ -34,9 +34,8 @@ def core(word: str) -> str:
 def codes(labels: Any) -> Array:
     """Labels of any kind, or rows of them, as 0, 1, 2, ..."""
     labels = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
-    return np.unique(labels, axis=0 if labels.ndim > 1 else None, return_inverse=True)[1].reshape(
-        -1
-    )
+    axis = 0 if labels.ndim > 1 else None
+    return np.unique(labels, axis=axis, return_inverse=True)[1].reshape(-1)
 
 
 def matrix(x: Any, name: str) -> Tensor:

@@ -124,21 +124,21 @@ def channel_rows(run: Run, config: Config) -> list[int]:
     return [list(run.channels).index(name) for name in config.channels]
 
 
+def in_samples(run: Run, config: Config) -> tuple[int, int, int]:
+    """§2.4: window length, shift margin and baseline length. Choice: a 100 ms baseline."""
+    rate = run.rate_hz
+    return round(config.window_s * rate), round(config.shift_s * rate), round(0.1 * rate)
+
+
 def window_starts(run: Run, config: Config) -> Array:
     """§2.4. Choice: a window starts at the onset, ends at the offset, or is centred between."""
-    onsets, length = np.asarray(run.onsets, np.int64), round(config.window_s * run.rate_hz)
+    onsets, length = np.asarray(run.onsets, np.int64), in_samples(run, config)[0]
     if config.lock == "onset":
         return onsets
     if run.offsets is None:
         raise ValueError(f"{run.name}: the {config.lock} lock needs each word's duration")
     offsets = np.asarray(run.offsets, np.int64)
     return offsets - length if config.lock == "offset" else (onsets + offsets - length) // 2
-
-
-def in_samples(run: Run, config: Config) -> tuple[int, int, int]:
-    """§2.4: window length, shift margin and baseline length. Choice: a 100 ms baseline."""
-    rate = run.rate_hz
-    return round(config.window_s * rate), round(config.shift_s * rate), round(0.1 * rate)
 
 
 def reject(run: Run, config: Config) -> Run:
@@ -433,11 +433,18 @@ def shares_text(train: Sequence[Run], val: Sequence[Run]) -> bool:
     return any(not seen.isdisjoint(ten_grams(run)) for run in train)
 
 
-def split(runs: Sequence[Run], config: Config) -> tuple[list[Run], list[Run]]:
-    """§2.7: training and validation runs. The ISI subset and the fraction come after the split.
+def deal(unit: Sequence[Any]) -> list[list[int]]:
+    """§2.7. Choice: whole clusters or groups go into five folds of like size, whatever the seed."""
+    size = Counter(unit)
+    shuffled = np.random.default_rng(0).permutation(list(size)).tolist()
+    folds: list[list[int]] = [[] for _ in range(FOLDS)]
+    for label in sorted(shuffled, key=size.__getitem__, reverse=True):
+        min(folds, key=len).extend(i for i, own in enumerate(unit) if own == label)
+    return sorted(folds, key=lambda fold: (not fold, abs(FOLDS * len(fold) - len(unit))))
 
-    Choice: clusters (or groups) are dealt into five folds of like size, whatever the seed.
-    """
+
+def split(runs: Sequence[Run], config: Config) -> tuple[list[Run], list[Run]]:
+    """§2.7: training and validation runs. The ISI subset and the fraction come after the split."""
     by_group = config.hold_out == "group"
     for run in runs:
         if by_group and run.group is None:
@@ -445,16 +452,10 @@ def split(runs: Sequence[Run], config: Config) -> tuple[list[Run], list[Run]]:
         if config.isi_s is not None and run.isi_s is None:
             raise ValueError(f"{run.name}: an ISI subset needs an isi column")
     unit: list[Any] = [run.group for run in runs] if by_group else text_clusters(runs)
-    size = Counter(unit)
-    shuffled = np.random.default_rng(0).permutation(list(size)).tolist()
-    folds: list[list[int]] = [[] for _ in range(FOLDS)]
-    for label in sorted(shuffled, key=size.__getitem__, reverse=True):
-        min(folds, key=len).extend(i for i in range(len(runs)) if unit[i] == label)
-    folds.sort(key=lambda fold: (not fold, abs(FOLDS * len(fold) - len(runs))))
-    held = set(folds[config.fold - 1])
+    held = set(deal(unit)[config.fold - 1])
     if not 0 < len(held) <= len(runs) / 2:
         raise ValueError(
-            f"cannot split: {len(runs)} runs make {len(size)} "
+            f"cannot split: {len(runs)} runs make {len(set(unit))} "
             f"{'groups' if by_group else 'sets with no text in common'}, and fold {config.fold} "
             f"would hold {len(held)} runs; add runs, or change the fold or what is held out"
         )
@@ -570,6 +571,10 @@ def best_epoch(history: Sequence[Mapping[str, Any]]) -> int:
     return max(range(1, len(history)), key=lambda epoch: history[epoch]["within_run"], default=0)
 
 
+def copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: x.to("cpu", copy=True) for name, x in tensors.items()}
+
+
 class Checkpoint(NamedTuple):
     """All that a fit needs to go on. `on_epoch` gets one, and `resume` takes one."""
 
@@ -614,9 +619,6 @@ def fit(
         raise ValueError("mask_negatives leaves a single training run with no negatives")
     device = torch.device(device)
 
-    def snapshot() -> dict[str, Tensor]:
-        return {name: x.to("cpu", copy=True) for name, x in model.state_dict().items()}
-
     def validate() -> dict[str, Any]:
         out = Evaluation(model, val, config, dtype)
         labels = out.target, out.words, out.run, out.scale
@@ -636,11 +638,14 @@ def fit(
         optimizer = adamw(model, config)
         if resume:
             model.load_state_dict(resume.last)
-            moments = {i: {k: x.clone() for k, x in m.items()} for i, m in resume.moments.items()}
+            moments = {i: copied(m) for i, m in resume.moments.items()}
             optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
             best, history = resume.best, list(resume.history)
         else:
-            best, history = snapshot(), [{"epoch": 0, "train_loss": None, **validate()}]
+            best, history = (
+                copied(model.state_dict()),
+                [{"epoch": 0, "train_loss": None, **validate()}],
+            )
 
         for epoch in range(len(history), config.epochs + 1):
             rng, losses = seed(epoch), []
@@ -661,11 +666,10 @@ def fit(
                 raise ValueError(f"the loss is {train_loss} in epoch {epoch}; try a lower lr")
             history.append({"epoch": epoch, "train_loss": train_loss, **validate()})
             if best_epoch(history) == epoch:
-                best = snapshot()
+                best = copied(model.state_dict())
             if on_epoch:
-                state = optimizer.state_dict()["state"].items()
-                moments = {i: {k: x.to("cpu", copy=True) for k, x in m.items()} for i, m in state}
-                on_epoch(Checkpoint(snapshot(), best, moments, list(history)))
+                moments = {i: copied(m) for i, m in optimizer.state_dict()["state"].items()}
+                on_epoch(Checkpoint(copied(model.state_dict()), best, moments, list(history)))
 
     model.load_state_dict(best)
     return Fit(model.eval(), best_epoch(history), history)

@@ -61,10 +61,7 @@ def inspect(
             words = data.words(pair, signal)
     except ValueError as error:
         problems.append(str(error))
-    count, lost = (
-        "none" if words is None else len(words.word),
-        0 if signal.epoch_samples else signal.lost.sum(),
-    )
+    count = str(len(words.word)) if words else "none"
     if words:
         try:
             if unplaced := (np.isnan(align.onsets_s(signal, words)) & ~words.exclude).sum():
@@ -93,15 +90,10 @@ def inspect(
     except ValueError as error:
         problems.append(str(error))
     runs = [replace(r, eeg=r.eeg[:, :0].copy(), lost=None) for r in runs if words]
-    row = (
-        pair.name,
-        f"{signal.rate:g}",
-        f"{len(signal.lost) / signal.rate:.1f}",
-        count,
-        len(signal.marks_s),
-        lost,
-    )
-    return [*map(str, row), " ".join(bad) or "none", hum, rejected], problems, runs
+    lost = 0 if signal.epoch_samples else signal.lost.sum()
+    row = [pair.name, f"{signal.rate:g}", f"{len(signal.lost) / signal.rate:.1f}", count]
+    row += [str(len(signal.marks_s)), str(lost), " ".join(bad) or "none", hum, rejected]
+    return row, problems, runs
 
 
 def check(data: Data, config: Config, detect_mains: bool) -> int:
@@ -113,10 +105,7 @@ def check(data: Data, config: Config, detect_mains: bool) -> int:
     rows = [[text.printable(cell) for cell in row] for row, _, _ in found]
     problems = [problem for _, some, _ in found for problem in some]
     runs = [run for _, _, some in found for run in some]
-    print(
-        text.table(["simulated recording" if data.simulated else HEADER[0], *HEADER[1:]], rows)
-        + "\n"
-    )
+    print(text.table(["simulated " * data.simulated + HEADER[0], *HEADER[1:]], rows) + "\n")
     if len({row[HEADER.index("hum")][:2] for row in rows} & {"50", "60"}) == 2:
         problems.append(
             "some recordings hum at 50 Hz and some at 60, and a fit filters out only one"

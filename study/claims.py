@@ -188,9 +188,8 @@ def line(claim: Claim, study: Fits) -> str:
     if math.isnan(half):
         status = "**not tested**, for want of an interval"
     elif claim.low < value - half and value + half < claim.high:
-        status = "**seen**" + " (a check of the pipeline)" * (
-            study[0]["simulated"] and claim.built_in
-        )
+        built_in = study[0]["simulated"] and claim.built_in
+        status = "**seen** (a check of the pipeline)" if built_in else "**seen**"
     elif study[0]["preset"] == "quick":
         status = "**not tested at the paper's size**"
     else:

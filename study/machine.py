@@ -13,6 +13,8 @@ import torch
 import silentread
 from silentread import Config, Run
 
+UNITS = (60, "minutes"), (3600, "hours"), (86_400, "days")
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -21,12 +23,9 @@ class Machine:
     precision: str = "auto"  # as asked for
 
     def __str__(self) -> str:
-        cuda = self.device.type == "cuda"
-        name = (
-            torch.cuda.get_device_name(self.device)
-            if cuda
-            else f"{torch.get_num_threads()} CPU threads"
-        )
+        name = f"{torch.get_num_threads()} CPU threads"
+        if self.device.type == "cuda":
+            name = torch.cuda.get_device_name(self.device)
         return f"{name} in {str(self.dtype).removeprefix('torch.')}"
 
 
@@ -113,12 +112,5 @@ def estimate(fits: Sequence[tuple[Config, int]], machine: Machine) -> str:
             per_word_s[config.transformer] = step_s / (600 * len(runs) * config.window_s)
         passes = config.epochs * (0.8 * config.train_fraction + 0.2 / 2)  # training and validation
         total_s += per_word_s[config.transformer] * config.window_s * words * passes
-    hours = total_s / 3600
-    amount = (
-        f"{hours / 24:.0f} days"
-        if hours > 72
-        else f"{hours:.1f} hours"
-        if hours > 1.5
-        else f"{60 * hours:.1f} minutes"
-    )
-    return f"about {amount} of training on {machine}, after filtering and embedding once"
+    unit_s, unit = max((s, name) for s, name in UNITS if s == 60 or total_s > 2 * s)
+    return f"about {total_s / unit_s:.1f} {unit} of training on {machine}, plus preparation"

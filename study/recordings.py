@@ -51,7 +51,6 @@ def pairs(place: Path) -> list[Pair]:
             found.setdefault((path.parent, stem(path)), []).append(path)
     out = []
     for paths in found.values():
-        paths.sort(key=lambda path: "filtered" in path.stem.lower())
         recordings, words = (
             [path for suffix in suffixes for path in paths if path.suffix.lower() == suffix]
             for suffixes in (formats.READERS, (".tsv", ".txt"))

@@ -75,13 +75,9 @@ def level(config: Mapping[str, Any], factor: str) -> str:
         return named.get(tuple(value), text.printable(" ".join(value)))
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return (
-        "both"
-        if value is None
-        else text.printable(value)
-        if isinstance(value, str | int)
-        else f"{value:g}"
-    )
+    if isinstance(value, float):
+        return f"{value:g}"
+    return "both" if value is None else text.printable(value)
 
 
 def title(config: Config, base: Config) -> str:
