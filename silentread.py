@@ -22,6 +22,7 @@ from torch import Tensor, nn
 Array = NDArray[Any]
 CHANNELS = tuple("Fp1 Fp2 F3 F4 F7 F8 Fz C3 C4 Cz T3 T4 T5 T6 P3 P4 Pz O1 O2".split())
 MAX_WORDS = 1400  # S2: the transformer's longest sequence
+SAME_ISI_S = 0.02  # logged intervals are measured, so they match only this closely
 FOLDS = 5  # §2.7: a fifth of the runs validate
 
 
@@ -459,8 +460,9 @@ def split(runs: Sequence[Run], config: Config) -> tuple[list[Run], list[Run]]:
             f"{'groups' if by_group else 'sets with no text in common'}, and fold {config.fold} "
             f"would hold {len(held)} runs; add runs, or change the fold or what is held out"
         )
-    isi = config.isi_s
-    kept = [i for i, run in enumerate(runs) if isi is None or abs((run.isi_s or 0) - isi) < 0.02]
+    isi, kept = config.isi_s, list(range(len(runs)))
+    if isi is not None:
+        kept = [i for i in kept if abs((runs[i].isi_s or 0) - isi) < SAME_ISI_S]
     train, val = [runs[i] for i in kept if i not in held], [runs[i] for i in kept if i in held]
     if not train or not val:
         raise ValueError(f"cannot split: a side of fold {config.fold} has no ISI of {isi} s")

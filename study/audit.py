@@ -11,6 +11,7 @@ from typing import Any
 import eval as metrics
 from study import cache, text
 from study.formats import open_npz
+from study.text import naming
 
 VERDICTS = {
     "word": "There is a within-run gain that word length does not explain.",
@@ -100,7 +101,7 @@ def describe(scores: Mapping[str, Any], *notes: str) -> str:
 
 def audit(path: Path) -> dict[str, Any]:
     """Scores, verdict and notes for a file with pred, target, words and run."""
-    try:
+    with naming(path, TypeError):
         file = open_npz(path, ("pred", "target", "words", "run"))
         if "format" in file:
             cache.check_format(path, file["format"].item())
@@ -116,7 +117,5 @@ def audit(path: Path) -> dict[str, Any]:
         given: dict[str, Any] = {name: file[name] for name in ("group", "previous") if name in file}
         scale = 1 / 0.07 if centred else file["scale"].item()
         scores = metrics.score(pred, target, file["words"], file["run"], scale, **given)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path}: {error}") from None
     about = {"centred": centred, "simulated": bool(file.get("simulated", False)), "notes": notes}
     return {**scores, "verdict": verdict(scores), **about}

@@ -12,6 +12,7 @@ import eval as metrics
 from study import compare, text
 from study.compare import Fits
 from study.fits import Result
+from study.sweeps import CUT, FULL
 
 Weights = Mapping[str, float]  # of a contrast, by level
 SMALL_PP = 1.0  # "no difference" is seen when the whole interval is nearer to zero than this
@@ -42,7 +43,7 @@ def no_jitter(levels: Sequence[str]) -> Weights:
     return {"0": 1, max(levels, key=float): -1}
 
 
-PLAIN, CONTEXTUAL, CUT = ("cell: L0, no TF",), ("cell: L20, TF",), "no O1/O2/T5/T6"
+PLAIN, CONTEXTUAL = ("cell: L0, no TF",), ("cell: L20, TF",)
 CLAIMS = (
     Claim("§3.1 Words are decodable within a passage", 1, where=PLAIN),
     Claim(
@@ -92,7 +93,7 @@ CLAIMS = (
         "§3.5 Removing O1, O2, T5 and T6 costs gain",
         3,
         factor="channels",
-        weights=minus("all 19", CUT),
+        weights=minus(FULL, CUT),
     ),
     Claim(
         "§3.5 A gain remains without them",
@@ -106,7 +107,7 @@ CLAIMS = (
         "context_tracking",
         ("layer: 20",),
         "channels",
-        minus("all 19", CUT),
+        minus(FULL, CUT),
         -SMALL_PP,
         SMALL_PP,
     ),

@@ -16,6 +16,7 @@ from study import cache, formats, recordings, text
 from study.machine import Machine
 from study.recordings import Data
 from study.targets import with_targets
+from study.text import naming
 from study.words import Words, read_text, split_words
 
 MAX_CANDIDATES = 100_000
@@ -68,10 +69,8 @@ def decode(
         raise ValueError(
             f"{pair.recording} has epochs at {signal.rate:g} Hz, not the fit's {config.rate_hz:g}"
         )
-    try:
+    with naming(pair.recording):
         arrays, notes = recordings.prepare(signal, words, config)
-    except ValueError as error:
-        raise ValueError(f"{pair.recording}: {error}") from None
     runs = recordings.cut_runs(pair.name, arrays, notes, config)
     runs = with_targets(runs, config.llm, config.layer, data.cache, machine)
 

@@ -21,6 +21,7 @@ import silentread
 from silentread import Array, Config, Run
 from study import align, cache, formats
 from study.formats import Signal
+from study.text import naming
 from study.words import Words, column_name, from_rows, read_words
 
 RUN_WORDS = 600  # §2.2
@@ -230,10 +231,8 @@ class Data:
                 f"{pair.recording} has no words: put them in {pair.recording.stem}.tsv or .txt "
                 "beside it, or move it out of the folder"
             )
-        try:
+        with naming(pair.recording):
             return from_rows(rows, column_name(self.word_column), self.where)
-        except ValueError as error:
-            raise ValueError(f"{pair.recording}: {error}") from None
 
     def runs(self, config: Config) -> list[Run]:
         """Every run, memory-mapped from the cache and without targets."""
@@ -263,10 +262,8 @@ class Data:
                 f"{other[0].name} is at {other[0].rate_hz:g} Hz and {runs[0].name} at "
                 f"{runs[0].rate_hz:g}; cut epochs keep their rate, so resample them to one"
             )
-        try:
+        with naming(self.place):
             sides = silentread.split(runs, config)
-        except ValueError as error:
-            raise ValueError(f"{self.place}: {error}") from None
         train, val = ([run for run in side if run.included.sum() > 1] for side in sides)
         if not train or not val:
             raise ValueError(f"{self.place}: a side of fold {config.fold} has only rejected trials")
@@ -278,8 +275,6 @@ class Data:
                 return
             signal = formats.read_signal(pair.recording)
             words = self.words(pair, signal)
-            try:
+            with naming(pair.recording):
                 arrays, notes = prepare(signal, words, config)
-            except ValueError as error:
-                raise ValueError(f"{pair.recording}: {error}") from None
             cache.save(path, arrays, **notes)

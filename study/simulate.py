@@ -30,7 +30,7 @@ SIGNALS = {  # the responses that each participant has
 }
 # Peak µV for one SD of each code, set so that the quick preset finds each without saturating.
 AMPLITUDE_UV = {"length": 5.0, "identity": 5.0, "passage": 12.0, "typography": 2.0}
-COMPONENTS = {"length": 1, "identity": 12, "passage": 9, "typography": 4}
+COMPONENTS = {"identity": 12, "passage": 9, "typography": 4}  # font, size, colour and spacing
 SCALP = np.array(  # right and front, for dsi24.CHANNELS
     [(-0.31, 0.95), (0.31, 0.95), (-0.42, 0.52), (0.42, 0.52), (-0.81, 0.59), (0.81, 0.59)]
     + [(0, 0.5), (-0.5, 0), (0.5, 0), (0, 0), (-1, 0), (1, 0), (-0.81, -0.59), (0.81, -0.59)]
@@ -102,8 +102,14 @@ def responses() -> dict[str, Array]:
             wave(u(-1, 1), u(-0.7, 0), u(0.25, 0.6), 0.05, u(3, 9)) / (1 + k) ** 0.5
             for k in range(COMPONENTS["identity"])
         ],
-        "passage": [wave(x, y, 0.25, 0.12, 3 + k % 2) for k, (x, y) in enumerate(SCALP[:18:2])],
-        "typography": [wave(u(-0.5, 0.5), -0.9, u(0.08, 0.14), 0.02, 10) for _ in range(4)],
+        "passage": [
+            wave(x, y, 0.25, 0.12, 3 + k % 2)
+            for k, (x, y) in enumerate(SCALP[::2][: COMPONENTS["passage"]])
+        ],
+        "typography": [
+            wave(u(-0.5, 0.5), -0.9, u(0.08, 0.14), 0.02, 10)
+            for _ in range(COMPONENTS["typography"])
+        ],
     }
     out = {name: AMPLITUDE_UV[name] * np.array(shape) for name, shape in shapes.items()}
     out["onset"] = 6 * wave(0, -0.8, 0.11, 0.05, 6)[None]  # the same for every word
@@ -148,7 +154,7 @@ def write_run(
         "length": (np.log(letters)[:, None] - 1.35) / 0.55,
         "identity": np.array([identity(word) for word in words]),
         "passage": np.tile(topic, (len(words), 1)),
-        "typography": rng.normal(size=(len(words), 4)),  # font, size, colour and spacing
+        "typography": rng.normal(size=(len(words), COMPONENTS["typography"])),
         "onset": np.ones((len(words), 1)),
         "press": pressed[:, None],
     }

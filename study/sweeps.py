@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from silentread import CHANNELS, Config
+from silentread import CHANNELS, SAME_ISI_S, Config
 from study import cache, fits, machine, text
 from study.fits import Job, Result
 
 NO_VISUAL = tuple(name for name in CHANNELS if name not in ("O1", "O2", "T5", "T6"))
+FULL, CUT = "all 19", "no O1/O2/T5/T6"  # the two channel sets, in words
 BOTH = (False, True)
 TENTHS = tuple(k / 10 for k in range(1, 11))
 GRIDS: dict[int, list[dict[str, tuple]]] = {  # each arm is fully crossed
@@ -71,7 +72,7 @@ def level(config: Mapping[str, Any], factor: str) -> str:
         return f"L{config['layer']}, {'TF' if config['transformer'] else 'no TF'}"
     value = config[factor]
     if factor == "channels":
-        named = {CHANNELS: "all 19", NO_VISUAL: "no O1/O2/T5/T6"}
+        named = {CHANNELS: FULL, NO_VISUAL: CUT}
         return named.get(tuple(value), text.printable(" ".join(value)))
     if isinstance(value, bool):
         return "yes" if value else "no"
@@ -122,7 +123,9 @@ def estimate(jobs: Sequence[Job]) -> str:
     def words(isi_s: float | None) -> int:
         if isi_s is None:
             return sum(len(table.word) for table in tables)
-        return sum(int(np.sum(np.abs(t.isi - isi_s) < 0.02)) for t in tables if t.isi is not None)
+        return sum(
+            int(np.sum(np.abs(t.isi - isi_s) < SAME_ISI_S)) for t in tables if t.isi is not None
+        )
 
     return machine.estimate([(j.config, words(j.config.isi_s)) for j in jobs], jobs[0].machine)
 

@@ -11,6 +11,7 @@ from study import compare, text
 from study.audit import verdict
 from study.compare import Fits
 from study.fits import read_scores
+from study.sweeps import CUT, FULL
 
 PAPER = json.loads((Path(__file__).parent / "paper.json").read_text("utf-8"))
 DIGITS = {"dispersion": 3, "headroom": 3, "words": 0}  # by a metric's last word
@@ -123,7 +124,7 @@ def fractions(study: Fits) -> str:
 
 def ablation(study: Fits) -> str:
     """Table 5."""
-    rows, missing, levels = [], [], ("all 19", "no O1/O2/T5/T6")
+    rows, missing, levels = [], [], (FULL, CUT)
     for row, paper in PAPER["Table 5"]["rows"].items():
         metric, *tests = row.split(", ")
         name = ", ".join([label(metric), *tests])

@@ -1,11 +1,22 @@
-"""Numbers and tables as text, for the terminal and for Markdown alike."""
+"""Numbers, tables and refusals as text, for the terminal and for Markdown alike."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
+
+
+@contextmanager
+def naming(place: object, *also: type[Exception]) -> Iterator[None]:
+    """Put a file's name in front of any refusal. Errors of the kinds `also` are refusals too."""
+    refusals: tuple[type[Exception], ...] = (ValueError, *also)
+    try:
+        yield
+    except refusals as error:
+        raise ValueError(f"{place}: {error}") from None
 
 
 def printable(text: object) -> str:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from silentread import Array
+from study.text import naming
 
 MAX_BYTES = 100_000_000
 BLANK = ("", "n/a", "na", "nan", "none")
@@ -155,9 +156,7 @@ def from_rows(rows: Sequence[Mapping[str, str]], column: str, where: Sequence[st
 def read_words(path: Path, column: str = "word", where: Sequence[str] = ()) -> Words:
     """NAME.txt or NAME.tsv."""
     text, column = read_text(path), column_name(column)
-    try:
+    with naming(path, csv.Error):
         if path.suffix.lower() == ".txt":
             return from_rows([{column: word} for word in split_words(text)], column, ())
         return from_rows(read_rows(text, column), column, where)
-    except (ValueError, csv.Error) as error:
-        raise ValueError(f"{path}: {error}") from None
