@@ -1,16 +1,19 @@
-"""Retrieval gains, their nulls and the position probes: §2.8, §2.9, S1 and S6.1.
+"""Retrieval gains and position probes (§2.8, §2.9, S1, S6.1), then our additions to them.
 
-Every gain is a mean of one quantity per trial, hit minus chance, in percentage points.
+Call `score` and `probes`. Every gain is the mean of one number for each trial, hit minus chance,
+in percentage points (pp). A trial that no pool holds, and a value that the data cannot give, is
+NaN. "Choice" marks where the paper is silent.
+
 Shapes: N trials, D features, P trials in a pool, V distinct words in a pool, R runs, E epochs.
-"Choice" marks where the paper is silent. A value that the data cannot give is NaN.
 """
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
@@ -20,51 +23,379 @@ from scipy.special import stdtrit
 from torch import Tensor
 
 Array = NDArray[Any]
-POOL, TOP, DRAWS = 512, 10, 5  # §2.8
-BINS = ("rare", "mid", "frequent")
+POOL = 512  # §2.8: trials in a pool
+TOP = 10  # §2.8: a hit has the true word among this many
+DRAWS = 5  # §2.8: of the mixed pools
+BINS = ("rare", "mid", "frequent")  # §2.8
 PROBE_GROUPS = 16  # S6.1
+CLIP_SCALE = 1 / 0.07  # S2: the factor on cosines before any training
+
+
+# The input: words, runs, predictions and targets
 
 
 def core(word: str) -> str:
     """S1: the word without punctuation at its ends, case-folded, with one kind of apostrophe."""
-    span = re.search(r"[^\W_](.*[^\W_])?", word, re.DOTALL)
-    return span[0].casefold().replace("’", "'").replace("‘", "'") if span else ""
+    first_to_last_letter = re.search(r"[^\W_](.*[^\W_])?", word, re.DOTALL)
+    if not first_to_last_letter:
+        return ""
+    return first_to_last_letter[0].casefold().replace("’", "'").replace("‘", "'")
 
 
 def codes(labels: Any) -> Array:
     """Labels of any kind, or rows of them, as 0, 1, 2, ..."""
     labels = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
     axis = 0 if labels.ndim > 1 else None
-    return np.unique(labels, axis=axis, return_inverse=True)[1].reshape(-1)
+    _, numbers = np.unique(labels, axis=axis, return_inverse=True)
+    return numbers.reshape(-1)
+
+
+def rows_by_label(label: Array) -> list[Array]:
+    """The rows that have label 0, those that have label 1, and so on, each in their order."""
+    ends = np.bincount(label).cumsum()
+    return np.split(np.argsort(label, kind="stable"), ends[:-1])
 
 
 def matrix(x: Any, name: str) -> Tensor:
-    """A checked (N, D) float32 tensor on the CPU."""
+    """An array or a tensor as a checked (N, D) float32 tensor on the CPU."""
     if not isinstance(x, Tensor):
         x = torch.from_numpy(np.array(x, np.float32))
     x = x.detach().float().cpu()
     if x.ndim != 2 or not x.numel():
         raise ValueError(f"{name} must be (trials, features), not {tuple(x.shape)}")
-    if bad := int((~x.isfinite()).any(1).sum()):
-        raise ValueError(f"{name} has NaN or infinite values in {bad} of {len(x)} rows")
+    bad_rows = int((~x.isfinite()).any(dim=1).sum())
+    if bad_rows:
+        raise ValueError(f"{name} has NaN or infinite values in {bad_rows} of {len(x)} rows")
     return x
 
 
-def unit_rows(x: Tensor) -> Tensor:
+def check_labels(trials: int, **labels: Any) -> None:
+    """Each list of labels that is given must have one label for each trial."""
+    for name, values in labels.items():
+        if values is not None and tuple(np.shape(values)) != (trials,):
+            raise ValueError(
+                f"{name} has shape {tuple(np.shape(values))}, but target has {trials} rows"
+            )
+
+
+def _unit_rows(x: Tensor) -> Tensor:
     """Rows of length 1, however small their units are. A zero row stays zero."""
-    return F.normalize(x / x.abs().max().clamp(min=1e-37), dim=1)
+    largest = x.abs().max().clamp(min=1e-37)
+    return F.normalize(x / largest, dim=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Trials:
+    """The validation trials: all that scoring needs apart from the predictions."""
+
+    target: Tensor  # (N, D) unit vectors
+    scale: float  # the factor on cosines
+    word: Array  # (N,) a number for each core word
+    run: Array  # (N,) a number for each run
+    by_run: list[Array]  # for each run, the rows that are scored
+    frequency_bin: Array  # (N,) an index into BINS
+    unit: Array  # (N,) for intervals: the trial's group, or its run if there is only one group
+
+
+def _frequency_bins(word: Array, scored: Array) -> Array:
+    """§2.8: each trial's bin. Choice: the bins are thirds of the distinct words, by their count."""
+    count = np.bincount(word, weights=scored)
+    rarest_first = np.argsort(count, kind="stable")
+    rarest_first = rarest_first[count[rarest_first] > 0]
+    bin_of_word = np.zeros(len(count), int)
+    bin_of_word[rarest_first] = 3 * np.arange(len(rarest_first)) // max(1, len(rarest_first))
+    return bin_of_word[word]
+
+
+def prepare(
+    target: Any, words: Any, run: Any, scale: float, rng: np.random.Generator, group: Any = None
+) -> Trials:
+    """§2.8: check the input, and number its words, runs and frequency bins."""
+    target = _unit_rows(matrix(target, "target"))
+    check_labels(len(target), words=words, run=run, group=group)
+    if not all(isinstance(word, str) for word in words):
+        raise ValueError("words must be text, as shown to the reader")
+    if not 0 < float(scale) < math.inf:
+        raise ValueError(f"scale must be a positive number, not {scale}")
+
+    cores = np.array([core(word) for word in words])
+    scored = cores != ""  # Choice: a word with no letter or digit is neither trial nor candidate
+    alphabetical = codes(cores)
+    word = rng.permutation(alphabetical.max() + 1)[alphabetical]  # so that ties fall by the seed
+
+    group = np.zeros(len(target), int) if group is None else codes(group)
+    run = codes(np.column_stack([group, codes(run)]))  # two people's "run 1" are two runs
+    return Trials(
+        target=target,
+        scale=float(scale),
+        word=word,
+        run=run,
+        by_run=[rows[scored[rows]] for rows in rows_by_label(run)],
+        frequency_bin=_frequency_bins(word, scored),
+        unit=group if group.any() else run,
+    )
+
+
+class _Predictions(NamedTuple):
+    """Trial i's prediction is vectors[row[i]], and trials with equal predictions share a row.
+
+    Choice: equal predictions are ranked once. A matrix product gives equal rows different last
+    bits, and a constant prediction must gain exactly nothing.
+    """
+
+    vectors: Tensor  # (N, D) unit vectors
+    row: Array  # (N,)
+
+
+def _predictions(pred: Any, trials: Trials) -> _Predictions:
+    pred = matrix(pred, "pred")
+    if pred.shape != trials.target.shape:
+        raise ValueError(f"pred is {tuple(pred.shape)} but target {tuple(trials.target.shape)}")
+    first_row_with: dict[bytes, int] = {}
+    row = [first_row_with.setdefault(x.tobytes(), i) for i, x in enumerate(pred.numpy())]
+    return _Predictions(_unit_rows(pred), np.array(row))
+
+
+# §2.8 Retrieval in one pool
 
 
 def top_words(pred: Tensor, target: Tensor, word: Array, scale: float) -> Array:
-    """§2.8: each prediction's ten best words, best first, by softmax mass summed over a word.
+    """§2.8: (predictions, 10), each prediction's best words, the best first.
 
-    `word` numbers the candidates' words from 0. Choice: a tie goes to the higher number.
+    The softmax over the candidates in `target` is summed over the candidates that share a word.
+    `word` numbers the candidates' words from 0.
     """
     probability = (scale * target @ pred.T).softmax(dim=0)  # (candidates, predictions)
-    count = int(word.max()) + 1
-    mass = torch.zeros(count, len(pred)).index_add_(0, torch.from_numpy(word), probability)
-    order = mass.T.contiguous().view(torch.int32).long()  # floats from 0 up sort as their bits do
-    return (order * count + torch.arange(count)).topk(min(TOP, count)).indices.numpy()
+    mass = torch.zeros(int(word.max()) + 1, len(pred))  # (V, predictions)
+    mass.index_add_(0, torch.from_numpy(word), probability)
+    return mass.T.topk(min(TOP, len(mass))).indices.numpy()
+
+
+def hits(pred: _Predictions, trials: Trials, pool: Array) -> Array:
+    """§2.8: (P, P), whether the prediction of trial i has the word of trial j in its top ten.
+
+    The diagonal holds the real hits. The mean of column j is trial j's chance, its hit rate when
+    the predictions are permuted in the pool: exactly what the paper's ten permutations estimate.
+    """
+    word = codes(trials.word[pool])
+    rows, copy_of = np.unique(pred.row[pool], return_inverse=True)
+    best = top_words(pred.vectors[rows], trials.target[pool], word, trials.scale)
+    in_top = np.zeros((len(rows), word.max() + 1), bool)  # (distinct predictions, V)
+    np.put_along_axis(in_top, best, True, axis=1)
+    return in_top[copy_of].take(word, axis=1)
+
+
+def _distinct_words(trials: Trials, pool: Array) -> int:
+    return len(np.unique(trials.word[pool]))
+
+
+# §2.8 The three regimes
+
+
+def within_run_pools(trials: Trials) -> list[Array]:
+    """§2.8: up to 512 consecutive trials of one run.
+
+    Choice: a run's remainder is a pool too, unless it has so few words that every guess would hit.
+    """
+    pools = [rows[i : i + POOL] for rows in trials.by_run for i in range(0, len(rows), POOL)]
+    pools = [pool for pool in pools if _distinct_words(trials, pool) > TOP]
+    if not pools:
+        raise ValueError(
+            f"no pool has more than {TOP} distinct words, so every guess is in the top {TOP} "
+            f"({len(np.unique(trials.word))} distinct words in all, and at most "
+            f"{max(map(len, trials.by_run))} trials in a run)"
+        )
+    return pools
+
+
+def mixed_pools(trials: Trials, rng: np.random.Generator) -> list[Array]:
+    """§2.8: one draw of pools that mix runs. Choice: shuffle, and cut pools of exactly 512."""
+    shuffled = rng.permutation(np.concatenate(trials.by_run))
+    count = max(1, len(shuffled) // POOL)
+    pools = [shuffled[i * POOL : (i + 1) * POOL] for i in range(count)]
+    return [pool for pool in pools if _distinct_words(trials, pool) > TOP]
+
+
+def run_mates(trials: Trials, rng: np.random.Generator) -> Array:
+    """§2.8: (N,), for each trial another trial of its run, or itself if there is no other."""
+    mate = np.arange(len(trials.run))
+    for rows in trials.by_run:
+        if len(rows) > 1:
+            steps_ahead = rng.integers(1, len(rows), size=len(rows))
+            mate[rows] = rows[(np.arange(len(rows)) + steps_ahead) % len(rows)]
+    return mate
+
+
+class Retrieval(NamedTuple):
+    """Each trial's (N,) results in one regime, averaged over the pools that held it."""
+
+    top10: Array  # %
+    chance: Array  # %
+    words: Array  # V
+    spillover: Array  # pp, for intervals only: see `_mixed_summary`
+
+    @property
+    def gain(self) -> Array:
+        return self.top10 - self.chance
+
+
+PoolHits = tuple[Array, Array]  # a pool's rows, and its `hits`
+
+
+def retrieve(trials: Trials, pools: Iterable[PoolHits]) -> Retrieval:
+    """§2.8: each trial's hit rate and chance, over the pools that hold it."""
+    top10, chance, words, spillover, times_pooled = np.zeros((5, len(trials.run)))
+    for pool, hit in pools:
+        top10[pool] += 100 * hit.diagonal()
+        chance[pool] += 100 * hit.mean(axis=0)
+        words[pool] += _distinct_words(trials, pool)
+        words_hit = 100 * hit.mean(axis=1)  # by each prediction, among all the pool's trials
+        spillover[pool] += words_hit - words_hit.mean()
+        times_pooled[pool] += 1
+    times_pooled[times_pooled == 0] = math.nan
+    return Retrieval(*(total / times_pooled for total in (top10, chance, words, spillover)))
+
+
+def within_run_hits(pred: Any, trials: Trials) -> list[PoolHits]:
+    """§2.8: for the primary metric. Knowing the passage is no help among one passage's words."""
+    pred = _predictions(pred, trials)
+    return [(pool, hits(pred, trials, pool)) for pool in within_run_pools(trials)]
+
+
+def overall_and_context(
+    pred: Any, trials: Trials, rng: np.random.Generator
+) -> tuple[Retrieval, Retrieval]:
+    """§2.8: the overall gain, and the context-tracking gain, in the same mixed pools.
+
+    For context tracking each trial gets a run-mate's prediction, which knows only the passage.
+    """
+    pred = _predictions(pred, trials)
+    draws = []
+    for _ in range(DRAWS):
+        swapped = _Predictions(pred.vectors, pred.row[run_mates(trials, rng)])
+        draws += [(pool, swapped) for pool in mixed_pools(trials, rng)]
+    overall = retrieve(trials, ((pool, hits(pred, trials, pool)) for pool, _ in draws))
+    context = retrieve(trials, ((pool, hits(mates, trials, pool)) for pool, mates in draws))
+
+    has_no_mate = np.bincount(trials.run)[trials.run] < 2
+    one_passage = not trials.run.any()  # which cannot be told from others
+    context.top10[has_no_mate | one_passage] = math.nan
+    return overall, context
+
+
+def score(
+    pred: Any,
+    target: Any,
+    words: Any,
+    run: Any,
+    scale: float = CLIP_SCALE,
+    seed: int = 0,
+    group: Any = None,
+    previous: Any = None,
+) -> dict[str, float]:
+    """Table S1, then our length-matched gain and no-EEG guess. Gains have 95% intervals.
+
+    pred and target are (N, D), numpy or torch, in reading order. words (as shown), run and group
+    are (N,). Where rows were dropped, give `previous`: the word shown before each trial.
+    """
+    rng = np.random.default_rng(seed)
+    trials = prepare(target, words, run, scale, rng, group)
+    pools = within_run_hits(pred, trials)
+    within = retrieve(trials, pools)
+    overall, context = overall_and_context(pred, trials, rng)
+
+    out = _summary("within_run", within.gain, trials)
+    out |= _mixed_summary("overall", overall.gain, overall.spillover, trials)
+    out |= _mixed_summary("context_tracking", context.gain, context.spillover, trials)
+    out |= _mixed_summary(
+        "context_independent",
+        overall.gain - context.gain,
+        overall.spillover - context.spillover,
+        trials,
+    )
+
+    matched = length_matched(trials, pools, words, previous)
+    out |= _summary("length_matched", matched, trials)
+    out["frequency_only"] = frequency_only(trials)
+
+    for name, regime in (("within_run", within), ("overall", overall)):  # S4
+        out[f"{name}_top10"] = mean(regime.top10)
+        out[f"{name}_chance"] = mean(regime.chance)
+        out[f"{name}_words"] = mean(regime.words)
+        headroom = 100 - mean(regime.chance)
+        out[f"{name}_headroom"] = mean(regime.gain) / headroom if headroom else math.nan
+    return out
+
+
+# §2.9 Position probes
+
+Predict = Callable[[Array], Any]  # (N,) bool, whose EEG to withhold, to (N, D) predictions
+
+
+def grouped_leave_one_out(predict: Predict, position: Array) -> Tensor:
+    """S6.1: each trial's prediction, from the one of 16 passes that masks its own EEG."""
+    rows = []
+    predictions = []
+    for k in range(PROBE_GROUPS):
+        masked = position % PROBE_GROUPS == k
+        rows.append(np.flatnonzero(masked))
+        predictions.append(matrix(predict(masked), "pred")[masked])
+    reading_order = np.argsort(np.concatenate(rows))
+    return torch.cat(predictions)[reading_order]
+
+
+def dispersion(pred: Any) -> float:
+    """S6.1: the predictions' mean cosine distance from their centroid. 0 means a collapse."""
+    pred = _unit_rows(matrix(pred, "pred").double())
+    centroid = F.normalize(pred.mean(dim=0), dim=0)
+    return max(0.0, float((1 - pred @ centroid).mean()))
+
+
+def probes(
+    predict: Predict,
+    target: Any,
+    words: Any,
+    run: Any,
+    scale: float = CLIP_SCALE,
+    seed: int = 0,
+    group: Any = None,
+    position: Any = None,
+    leave_one_out: Any = None,
+) -> dict[str, float]:
+    """§2.9: the within-run gain, split into position, preceding EEG and the current trial.
+
+    `predict(masked)` is any sequence model. `position` is each trial's index in its run, if rows
+    were dropped. Exact `leave_one_out` predictions add two `_exact` terms beside the paper's.
+    """
+    trials = prepare(target, words, run, scale, np.random.default_rng(seed), group)
+    if position is None:
+        position = np.zeros(len(trials.run), int)
+        for rows in trials.by_run:
+            position[rows] = np.arange(len(rows))
+
+    def gain(pred: Any) -> Array:
+        return retrieve(trials, within_run_hits(pred, trials)).gain
+
+    everything = np.ones(len(trials.run), bool)
+    all_masked = matrix(predict(everything), "pred").clone()
+    own_masked = grouped_leave_one_out(predict, np.asarray(position))
+    position_only = gain(all_masked)  # level (i)
+    with_preceding = gain(own_masked)  # level (ii)
+    full = gain(predict(~everything))  # level (iii)
+
+    out = _summary("position_only", position_only, trials)
+    out |= _summary("position_corrected", full - position_only, trials)
+    out |= _summary("preceding_eeg", with_preceding - position_only, trials)
+    out |= _summary("current_trial", full - with_preceding, trials)
+    if leave_one_out is not None:
+        exact = gain(leave_one_out)
+        out |= _summary("preceding_eeg_exact", exact - position_only, trials)
+        out |= _summary("current_trial_exact", full - exact, trials)
+    out["dispersion"] = dispersion(all_masked)
+    return out
+
+
+# Beyond the paper: intervals
 
 
 def mean(x: Array) -> float:
@@ -74,249 +405,95 @@ def mean(x: Array) -> float:
 
 
 def margin(x: Array, unit: Array, weight: Array | None = None) -> float:
-    """Half the width of a 95% t-interval of the mean, with runs or groups as the samples."""
+    """Half the width of a 95% t-interval of x's mean, with runs or groups as the samples."""
     weight = np.ones(len(x)) if weight is None else weight
     scored = ~np.isnan(x) & (weight > 0)
     x, unit, weight = x[scored], unit[scored], weight[scored]
-    if (n := len(np.unique(unit))) < 2:
+    n = len(np.unique(unit))
+    if n < 2:
         return math.nan
-    totals = np.bincount(unit, weight * (x - np.average(x, weights=weight)))
-    return float(stdtrit(n - 1, 0.975) * math.sqrt(n / (n - 1) * (totals @ totals)) / weight.sum())
+    deviation = weight * (x - np.average(x, weights=weight))
+    by_unit = np.bincount(unit, weights=deviation)
+    standard_error = math.sqrt(n / (n - 1) * (by_unit @ by_unit)) / weight.sum()
+    return float(stdtrit(n - 1, 0.975) * standard_error)
 
 
 def with_interval(name: str, value: float, half: float) -> dict[str, float]:
     return {name: value, f"{name}_low": value - half, f"{name}_high": value + half}
 
 
-class Trials:
-    """What stays the same for every prediction: candidates, words, pools and frequency bins."""
+def _summary(name: str, gain: Array, trials: Trials) -> dict[str, float]:
+    """The mean of a within-run gain (N,), in all and in each frequency bin, with intervals."""
+    out = with_interval(name, mean(gain), margin(gain, trials.unit))
+    for b, label in enumerate(BINS):
+        in_bin = np.where(trials.frequency_bin == b, gain, math.nan)
+        out |= with_interval(f"{name}_{label}", mean(in_bin), margin(in_bin, trials.unit))
+    return out
 
-    def __init__(
-        self,
-        target: Any,
-        words: Any,
-        run: Any,
-        scale: float,
-        seed: int,
-        group: Any = None,
-        previous: Any = None,
-    ) -> None:
-        self.target, self.scale = unit_rows(matrix(target, "target")), float(scale)
-        self.n = n = len(self.target)
-        for name, labels in dict(words=words, run=run, group=group, previous=previous).items():
-            if labels is not None and (shape := tuple(np.shape(labels))) != (n,):
-                raise ValueError(f"{name} has shape {shape}, but target has {n} rows")
-        if not all(isinstance(word, str) for word in words):
-            raise ValueError("words must be text, as shown to the reader")
-        if not 0 < self.scale < math.inf:
-            raise ValueError(f"scale must be a positive number, not {scale}")
-        self.rng = np.random.default_rng(seed)
 
-        group = np.zeros(n, int) if group is None else codes(group)
-        self.run = codes(np.c_[group, codes(run)])  # two people's "run 1" are two runs
-        self.unit = group if group.any() else self.run  # the samples of an interval
-        runs = np.split(np.argsort(self.run, kind="stable"), np.bincount(self.run).cumsum()[:-1])
+def _mixed_summary(name: str, gain: Array, spillover: Array, trials: Trials) -> dict[str, float]:
+    """`_summary` for mixed pools, in which runs are not independent samples.
 
-        cores = [core(word) for word in words]
-        shown, stripped = np.array([len(w) for w in words]), np.array([len(w) for w in cores])
-        before = np.zeros(n, int)
-        for rows in runs:
+    A prediction that hits many of its pool's words raises the chance of other runs' trials. That
+    is its `spillover`, and the interval charges it to the prediction's own run. It sums to zero
+    in a pool, but not in a frequency bin, so the bins have no interval.
+    """
+    out = with_interval(name, mean(gain), margin(gain - spillover, trials.unit))
+    for b, label in enumerate(BINS):
+        out[f"{name}_{label}"] = mean(gain[trials.frequency_bin == b])
+    return out
+
+
+# Beyond the paper: what length and frequency alone would earn
+
+
+def _lengths(trials: Trials, words: Any, previous: Any) -> Array:
+    """(N,) a number for each combination of shown length, core length and the length before."""
+    check_labels(len(words), previous=previous)
+    shown = np.array([len(word) for word in words])
+    stripped = np.array([len(core(word)) for word in words])
+    if previous is not None:
+        before = np.array([len(word) for word in previous])
+    else:  # the row above stands in for the previous word
+        before = np.zeros(len(words), int)
+        for rows in rows_by_label(trials.run):
             before[rows[1:]] = shown[rows[:-1]]
-        if previous is not None:  # the row above is not the previous word after a rejected trial
-            before = np.array([len(word) for word in previous])
-        self.lengths = codes(np.c_[shown, stripped, before])
-        self.runs = [rows[stripped[rows] > 0] for rows in runs]  # Choice: no empty cores
-
-        word = codes(cores)
-        self.word = self.rng.permutation(word.max() + 1)[word]  # Choice: ties fall by seed
-        count = np.bincount(self.word, stripped > 0)
-        by_count = np.argsort(count, kind="stable")[np.count_nonzero(count == 0) :]
-        third = np.zeros(len(count), int)  # Choice: thirds of the distinct words
-        third[by_count] = 3 * np.arange(len(by_count)) // max(1, len(by_count))
-        self.bin = third[self.word]
-
-    def rankable(self, pool: Array) -> bool:
-        """Choice: a pool of ten words or fewer is skipped, since every guess would hit."""
-        return len(np.unique(self.word[pool])) > TOP
-
-    def within_run_pools(self) -> list[Array]:
-        """§2.8: consecutive trials of one run. Choice: the remainder is a pool too."""
-        chunks = (rows[i : i + POOL] for rows in self.runs for i in range(0, len(rows), POOL))
-        if not (pools := list(filter(self.rankable, chunks))):
-            raise ValueError(
-                f"no pool has more than {TOP} distinct words, so every guess is in the top {TOP} "
-                f"({len(np.unique(self.word))} distinct words in all, and at most "
-                f"{max(map(len, self.runs))} trials in a run)"
-            )
-        return pools
-
-    def overall_pools(self) -> list[Array]:
-        """§2.8: one draw of mixed pools. Choice: shuffle, and cut pools of exactly 512."""
-        rows = self.rng.permutation(np.concatenate(self.runs))
-        chunks = (rows[i * POOL :][:POOL] for i in range(max(1, len(rows) // POOL)))
-        return list(filter(self.rankable, chunks))
-
-    def run_mates(self) -> Array:
-        """§2.8: for each trial, another trial of its run (itself only if the run has no other)."""
-        mate = np.arange(self.n)
-        for rows in self.runs:
-            if (n := len(rows)) > 1:
-                mate[rows] = rows[(np.arange(n) + self.rng.integers(1, n, n)) % n]
-        return mate
-
-    def distinct(self, pred: Any) -> tuple[Tensor, Array]:
-        """Unit predictions, and for each row the first row that equals it.
-
-        Choice: equal predictions are ranked once. A matrix product gives equal rows different
-        last bits, and a constant prediction must gain exactly nothing.
-        """
-        pred = matrix(pred, "pred")
-        if pred.shape != self.target.shape:
-            raise ValueError(f"pred is {tuple(pred.shape)} but target {tuple(self.target.shape)}")
-        seen: dict[bytes, int] = {}
-        first = [seen.setdefault(row.tobytes(), i) for i, row in enumerate(pred.numpy())]
-        return unit_rows(pred), np.array(first)
-
-    def hits(self, pred: Tensor, rows: Array, pool: Array) -> Array:
-        """§2.8: (P, P), whether prediction rows[i] has the word of trial pool[j] in its top ten.
-
-        The diagonal holds the hits. The mean of column j is trial j's chance: exactly what the
-        paper's ten permutations of the predictions estimate.
-        """
-        word = codes(self.word[pool])
-        rows, back = np.unique(rows, return_inverse=True)
-        best = top_words(pred[rows], self.target[pool], word, self.scale)
-        top = np.zeros((word.max() + 1, len(rows)), bool)  # (V, predictions)
-        top[best, np.arange(len(rows))[:, None]] = True
-        return top[:, back][word].T
-
-    def within_run(self, pred: Any) -> dict[str, Array]:
-        """§2.8: the terms of each trial in its within-run pool."""
-        pred, first = self.distinct(pred)
-        names = ("top10", "chance", "matched_chance", "frequency_only", "words")
-        terms = np.full((len(names), self.n), np.nan)
-        for pool in self.within_run_pools():
-            hit, word = self.hits(pred, first[pool], pool), codes(self.word[pool])
-            alike = self.lengths[pool][:, None] == self.lengths[pool]  # the length-matched null
-            common = np.isin(word, np.bincount(word).argsort(kind="stable")[-TOP:])
-            rates = hit.diagonal(), hit.mean(0), (hit & alike).sum(0) / alike.sum(0), common
-            terms[:4, pool], terms[4, pool] = 100 * np.array(rates), word.max() + 1
-        out = dict(zip(names, terms, strict=True))
-        out["within_run"] = out["top10"] - out["chance"]
-        out["length_matched"] = out["top10"] - out["matched_chance"]
-        return out
-
-    def mixed(self, pred: Any) -> tuple[dict[str, Array], dict[str, Array]]:
-        """§2.8: each trial's terms in mixed pools, as predicted and after the run-mate swap.
-
-        A trial also sets the chance of other runs' trials in its pool. `term` takes that out, so
-        that runs are independent samples: hit − row mean − column mean + pool mean.
-        """
-        pred, first = self.distinct(pred)
-        names = ("top10", "chance", "gain", "term", "words")
-        sums, draws = np.zeros((2, len(names), self.n)), np.zeros(self.n)
-        for _ in range(DRAWS):
-            swapped = first[self.run_mates()]
-            for pool in self.overall_pools():
-                draws[pool] += 1
-                for total, rows in zip(sums, (first, swapped), strict=True):
-                    hit = self.hits(pred, rows[pool], pool)
-                    own, chance, row = hit.diagonal(), hit.mean(0), hit.mean(1)
-                    rates = own, chance, own - chance, own - chance - row + row.mean()
-                    total[:4, pool] += 100 * np.array(rates)
-                    total[4, pool] += len(np.unique(self.word[pool]))
-        sums /= np.where(draws, draws, np.nan)
-        sums[1][:, np.bincount(self.run)[self.run] < 2] = np.nan  # no run-mate
-        if not self.run.any():  # one passage cannot be told from others
-            sums[1] = np.nan
-        return dict(zip(names, sums[0], strict=True)), dict(zip(names, sums[1], strict=True))
-
-    def summary(self, name: str, gain: Array, term: Array | None = None) -> dict[str, float]:
-        """§2.8: a gain with its interval, and the same in each frequency bin."""
-        out = with_interval(name, mean(gain), margin(gain if term is None else term, self.unit))
-        for b, label in enumerate(BINS):
-            part = np.where(self.bin == b, gain, np.nan)
-            out[f"{name}_{label}"] = mean(part)
-            if term is None:  # a bin of mixed pools has no independent samples
-                out |= with_interval(f"{name}_{label}", mean(part), margin(part, self.unit))
-        return out
+    return codes(np.column_stack([shown, stripped, before]))
 
 
-def score(
-    pred: Any,
-    target: Any,
-    words: Any,
-    run: Any,
-    scale: float = 1 / 0.07,
-    seed: int = 0,
-    group: Any = None,
-    previous: Any = None,
-) -> dict[str, float]:
-    """Table S1, with the length-matched gain, the no-EEG guess and 95% intervals.
-
-    pred and target are (N, D), numpy or torch, in reading order. words (as shown), run and group
-    are (N,). Where rows were dropped, give `previous`: the word shown before each trial.
-    """
-    trials = Trials(target, words, run, scale, seed, group, previous)
-    within, (overall, context) = trials.within_run(pred), trials.mixed(pred)
-    out = trials.summary("within_run", within["within_run"])
-    out |= trials.summary("overall", overall["gain"], overall["term"])
-    out |= trials.summary("context_tracking", context["gain"], context["term"])
-    rest = overall["gain"] - context["gain"], overall["term"] - context["term"]
-    out |= trials.summary("context_independent", *rest)
-    out |= trials.summary("length_matched", within["length_matched"])
-    out["frequency_only"] = mean(within["frequency_only"])
-    for name, terms in (("within_run", within), ("overall", overall)):  # S4
-        out |= {f"{name}_{key}": mean(terms[key]) for key in ("top10", "chance", "words")}
-        out[f"{name}_headroom"] = out[name] / ((100 - out[f"{name}_chance"]) or math.nan)
-    return out
+def length_matched(trials: Trials, pools: list[PoolHits], words: Any, previous: Any) -> Array:
+    """(N,) the within-run gain over a null that permutes only among trials of like lengths."""
+    lengths = _lengths(trials, words, previous)
+    gain = np.full(len(lengths), math.nan)
+    for pool, hit in pools:
+        alike = lengths[pool][:, None] == lengths[pool]  # (P, P)
+        chance = (hit & alike).sum(axis=0) / alike.sum(axis=0)
+        gain[pool] = 100 * (hit.diagonal() - chance)
+    return gain
 
 
-def probes(
-    predict: Callable[[Array], Any],
-    target: Any,
-    words: Any,
-    run: Any,
-    scale: float = 1 / 0.07,
-    seed: int = 0,
-    group: Any = None,
-    position: Any = None,
-    leave_one_out: Any = None,
-) -> dict[str, float]:
-    """§2.9 and S6.1: the within-run gain split into position, preceding EEG and current trial.
-
-    `predict(masked)` is any sequence model: it gives (N, D) predictions with the EEG of the
-    `masked` (N,) trials withheld. `position` is each trial's index in its run, if rows were
-    dropped. Exact `leave_one_out` predictions add two `_exact` terms beside the paper's.
-    """
-    trials = Trials(target, words, run, scale, seed, group)
-    if position is None:
-        position = np.zeros(trials.n, int)
-        for rows in trials.runs:
-            position[rows] = np.arange(len(rows))
-
-    def gain(pred: Any) -> Array:
-        return trials.within_run(pred)["within_run"]
-
-    blind, grouped = matrix(predict(np.ones(trials.n, bool)), "pred").clone(), trials.target.clone()
-    position_only, full = gain(blind), gain(predict(np.zeros(trials.n, bool)))
-    for k in range(PROBE_GROUPS):
-        masked = np.asarray(position) % PROBE_GROUPS == k
-        grouped[masked] = matrix(predict(masked), "pred")[masked]
-
-    out = trials.summary("position_only", position_only)
-    out |= trials.summary("position_corrected", full - position_only)
-    for suffix, pred in (("", grouped), ("_exact", leave_one_out)):
-        if pred is not None:
-            without_own = gain(pred)
-            out |= trials.summary(f"preceding_eeg{suffix}", without_own - position_only)
-            out |= trials.summary(f"current_trial{suffix}", full - without_own)
-    blind = unit_rows(blind.double())
-    out["dispersion"] = float((1 - blind @ F.normalize(blind.mean(0), dim=0)).mean().clamp(min=0))
-    return out
+def frequency_only(trials: Trials) -> float:
+    """The within-run top-10 accuracy, in %, of always naming a pool's ten commonest words."""
+    pools = within_run_pools(trials)
+    named = sum(np.sort(np.bincount(trials.word[pool]))[-TOP:].sum() for pool in pools)
+    return float(100 * named / sum(map(len, pools)))
 
 
 # Beyond the paper: gains that the choice of an epoch has not inflated
+
+
+class ByRun(TypedDict):
+    """(R,) lists, with the runs in the order of their groups and then of their labels."""
+
+    trials: list[int]  # that were scored
+    unit: list[int]
+    within_run: list[float]
+    length_matched: list[float]
+
+
+class EpochScores(TypedDict):
+    within_run: float
+    runs: ByRun
 
 
 def score_by_run(
@@ -324,51 +501,69 @@ def score_by_run(
     target: Any,
     words: Any,
     run: Any,
-    scale: float = 1 / 0.07,
+    scale: float = CLIP_SCALE,
     seed: int = 0,
     group: Any = None,
     previous: Any = None,
-) -> dict[str, Any]:
+) -> EpochScores:
     """The part of `score` that each epoch needs: the within-run gain, in all and for each run."""
-    trials = Trials(target, words, run, scale, seed, group, previous)
-    terms = trials.within_run(pred)
-    count = np.bincount(trials.run, ~np.isnan(terms["within_run"])).astype(int)
-    runs = {"trials": count, "unit": trials.unit[np.unique(trials.run, return_index=True)[1]]}
-    for name in ("within_run", "length_matched"):
-        runs[name] = np.bincount(trials.run, np.nan_to_num(terms[name])) / count.clip(min=1)
-    as_lists = {name: values.tolist() for name, values in runs.items()}
-    return {"within_run": mean(terms["within_run"]), "runs": as_lists}
+    trials = prepare(target, words, run, scale, np.random.default_rng(seed), group)
+    pools = within_run_hits(pred, trials)
+    gain = retrieve(trials, pools).gain
+    matched = length_matched(trials, pools, words, previous)
+    runs = ByRun(trials=[], unit=[], within_run=[], length_matched=[])
+    for rows in rows_by_label(trials.run):
+        scored = rows[~np.isnan(gain[rows])]
+        runs["trials"].append(len(scored))
+        runs["unit"].append(int(trials.unit[rows[0]]))
+        runs["within_run"].append(mean(gain[scored]) if len(scored) else 0.0)
+        runs["length_matched"].append(mean(matched[scored]) if len(scored) else 0.0)
+    return EpochScores(within_run=mean(gain), runs=runs)
 
 
 def cross_select(history: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
-    """Each run's gains (R,), at the epoch that the other half of the runs or groups chose.
+    """Each run's gains (R,), read at the epoch that the other half of the runs or groups chose.
 
-    `history` has a result of `score_by_run` for each trained epoch. Where an entry also has one
+    `history` has a result of `score_by_run` for each trained epoch. Where entries also have one
     for the position-only predictions, as "all_masked", `_position_corrected` subtracts it.
     """
-    weight, unit = (np.array(history[0]["runs"][key]) for key in ("trials", "unit"))
-    second = np.isin(unit, np.unique(unit[weight > 0])[1::2])
-    within_run = np.array([entry["runs"]["within_run"] for entry in history])  # (E, R)
-    picks = [(within_run @ (weight * half)).argmax() for half in (second, ~second)]
-    chosen = [history[picks[int(half)]] for half in second]
+    trials = np.array(history[0]["runs"]["trials"])
+    unit = np.array(history[0]["runs"]["unit"])
+    second_half = np.isin(unit, np.unique(unit[trials > 0])[1::2])  # every other run or group
+    first_half = ~second_half
+
+    def table(entries: Sequence[Mapping[str, Any]], key: str) -> Array:  # (E, R)
+        return np.array([entry["runs"][key] for entry in entries])
+
+    def cross_selected(gains: Array) -> Array:  # (E, R) to (R,)
+        out = np.full(len(unit), math.nan)
+        if second_half.any():  # one run alone has no other half
+            for choose_on, read_on in ((first_half, second_half), (second_half, first_half)):
+                epoch = np.argmax(table(history, "within_run") @ (trials * choose_on))
+                out[read_on] = gains[epoch, read_on]
+        return out
+
     out = {}
-    for name, key in (("", "within_run"), ("_length_matched", "length_matched")):
-        gain = np.array([entry["runs"][key][r] for r, entry in enumerate(chosen)])
-        gain = gain if second.any() else gain * np.nan  # one run has no other half
-        blind = [
-            e["all_masked"]["runs"][key][r] if "all_masked" in e else 0
-            for r, e in enumerate(chosen)
-        ]
-        out[f"selection_free{name}"] = gain
-        out[f"selection_free{name}_position_corrected"] = gain - blind
+    for name, key in (
+        ("selection_free", "within_run"),
+        ("selection_free_length_matched", "length_matched"),
+    ):
+        gains = table(history, key)
+        position_only = np.zeros_like(gains)
+        if "all_masked" in history[0]:
+            position_only = table([entry["all_masked"] for entry in history], key)
+        out[name] = cross_selected(gains)
+        out[f"{name}_position_corrected"] = cross_selected(gains - position_only)
     return out
 
 
 def selection_free(history: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-    """The means of `cross_select`, with intervals."""
-    weight, unit = (np.array(history[0]["runs"][key]) for key in ("trials", "unit"))
+    """The means of `cross_select` over trials, with intervals."""
+    trials = np.array(history[0]["runs"]["trials"])
+    unit = np.array(history[0]["runs"]["unit"])
     out: dict[str, float] = {}
     for name, gain in cross_select(history).items():
-        value = float(np.average(gain, weights=weight))
-        out |= with_interval(name, value, margin(gain, unit, weight))
+        out |= with_interval(
+            name, float(np.average(gain, weights=trials)), margin(gain, unit, trials)
+        )
     return out
