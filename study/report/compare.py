@@ -1,94 +1,150 @@
-"""Which fits may be averaged or compared: those on the same data that match in all else."""
+"""Which fits may be averaged or compared: those on the same data that match in all else.
+
+A study is the fits that share their data, their code and every setting that no sweep varies.
+A factor is the name of a setting, or "cell" for the layer and the transformer together.
+A level is a factor's value.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from study import cache
-from study.fits import Result
-from study.sweeps import FACTORS, level
+from study.decoders.results import CELLS, Cell, Result, in_words
+from study.decoders.sweeps import FACTORS
 
 Fits = Sequence[Result]
-VARIED = (*FACTORS, "seed", "fold")
-CELLS = ("L0, no TF", "L0, TF", "L20, no TF", "L20, TF")
+Level = Any  # a setting's value as Config holds it, or a Cell
+Groups = dict[Level, list[Result]]
+VARIED = (*FACTORS, "seed", "fold")  # the settings that may differ within a study
+
+
+# Choosing fits
 
 
 def studies(results: Fits) -> list[list[Result]]:
-    """Fits with the same data, code and fixed settings, the newest study first."""
-    found: dict[str, list[Result]] = {}
-    for r in sorted(results, key=lambda r: -r["finished"]):
-        fixed = {name: value for name, value in r["config"].items() if name not in VARIED}
-        found.setdefault(cache.digest(r["study"], r["code"], r["preset"], fixed), []).append(r)
+    """The results by study, the newest first."""
+    found: dict[tuple, list[Result]] = {}
+    for fit in sorted(results, key=lambda fit: fit.finished, reverse=True):
+        fixed = [value for name, value in asdict(fit.config).items() if name not in VARIED]
+        shared = (fit.study, fit.code, fit.preset, *fixed)
+        found.setdefault(shared, []).append(fit)
     return list(found.values())
 
 
-def source(study: Fits, sweep: int) -> list[Result]:
+def level_of(fit: Result, factor: str) -> Level:
+    if factor == "cell":
+        return Cell.of(fit.config)
+    return getattr(fit.config, factor)
+
+
+def select(fits: Fits, **levels: Level) -> list[Result]:
+    """The fits at the given levels, as in `layer=0, transformer=False` or `cell=PLAIN`."""
+    for factor, level in levels.items():
+        fits = [fit for fit in fits if level_of(fit, factor) == level]
+    return list(fits)
+
+
+def sweep_fits(study: Fits, sweep: int) -> list[Result]:
     """The fits that stand for a sweep: its own, or else those from `fit` and `reproduce`."""
-    fits = [r for r in study if r["experiment"] == f"sweep{sweep}"]
-    fits = fits or [r for r in study if r["experiment"] == "fit"]
-    most = max((r["config"]["train_fraction"] for r in fits), default=1)
-    return [r for r in fits if sweep == 2 or r["config"]["train_fraction"] == most]
+    fits = [fit for fit in study if fit.experiment == f"sweep{sweep}"]
+    if not fits:
+        fits = [fit for fit in study if fit.experiment == "fit"]
+    if sweep == 2:  # the only one that varies the amount of training data
+        return fits
+    most_data = max((fit.config.train_fraction for fit in fits), default=1.0)
+    return select(fits, train_fraction=most_data)
 
 
-def where(fits: Fits, *tests: str) -> list[Result]:
-    """The fits that pass tests such as "layer: 20"."""
-    wanted = [test.split(": ", 1) for test in tests]
-    return [r for r in fits if all(level(r["config"], name) == value for name, value in wanted)]
+# Comparing the levels of a factor
 
 
-def matched_sets(fits: Fits, factor: str) -> list[dict[str, Result]]:
-    """Sets of fits, by level, that differ in nothing but `factor`."""
-    own = ("layer", "transformer") if factor == "cell" else (factor,)
-    sets: dict[str, dict[str, Result]] = {}
-    for r in fits:
-        rest = repr([r["config"][name] for name in VARIED if name not in own])
-        sets.setdefault(rest, {})[level(r["config"], factor)] = r
-    return [one for one in sets.values() if len(one) > 1]
+def matched_sets(fits: Fits, factor: str) -> list[dict[Level, Result]]:
+    """Sets of two or more fits, by level, that differ in nothing but `factor`."""
+    own_settings = Cell._fields if factor == "cell" else (factor,)
+    other_settings = [name for name in VARIED if name not in own_settings]
+    sets: dict[tuple, dict[Level, Result]] = {}
+    for fit in fits:
+        shared = tuple(getattr(fit.config, name) for name in other_settings)
+        matched = sets.setdefault(shared, {})
+        matched[level_of(fit, factor)] = fit
+    return [matched for matched in sets.values() if len(matched) > 1]
 
 
-def order(name: str) -> tuple[float, str]:
-    try:
-        return float(name), ""
-    except ValueError:
-        return CELLS.index(name) if name in CELLS else math.inf, name
+def _order(level: Level) -> tuple[float, str]:
+    """Numbers rise, the paper's cells keep its order, and the rest follow alphabetically."""
+    if isinstance(level, int | float):
+        return level, ""
+    if level in CELLS:
+        return CELLS.index(level), ""
+    return math.inf, in_words(level)
 
 
-def by_level(fits: Fits, factor: str) -> dict[str, list[Result]]:
+def by_level(fits: Fits, factor: str) -> Groups:
     """Fits by level, from the fullest matched sets, so that a partial grid biases no mean.
 
     Cells are given even where none match, so that a single fit has its row.
     """
-    if sets := matched_sets(fits, factor):
-        counts = Counter(tuple(sorted(one, key=order)) for one in sets)
-        levels = max(counts, key=lambda names: (len(names), counts[names]))
-        return {name: [one[name] for one in sets if set(one) == set(levels)] for name in levels}
-    cells = {level(r["config"], factor) for r in fits} if factor == "cell" else set()
-    return {name: where(fits, f"cell: {name}") for name in sorted(cells, key=order)}
+    sets = matched_sets(fits, factor)
+    if sets:
+        counts = Counter(frozenset(matched) for matched in sets)
+        fullest = max(counts, key=lambda levels: (len(levels), counts[levels]))
+        complete = [matched for matched in sets if set(matched) == fullest]
+        levels = sorted(fullest, key=_order)
+        return {level: [matched[level] for matched in complete] for level in levels}
+    if factor == "cell":
+        cells = {Cell.of(fit.config) for fit in fits}
+        return {cell: select(fits, cell=cell) for cell in sorted(cells, key=_order)}
+    return {}
 
 
 def values(fits: Fits, metric: str) -> list[float]:
-    return [r[metric] for r in fits]
+    """Each fit's score, or for "epoch" its selected epoch."""
+    if metric == "epoch":
+        return [fit.epoch for fit in fits]
+    return [fit.scores[metric] for fit in fits]
 
 
-def scaling(study: Fits, cell: str) -> dict[str, list[Result]]:
-    """§3.4: one cell's fits by training fraction."""
-    return by_level(where(source(study, 2), f"cell: {cell}"), "train_fraction")
+def mean(fits: Fits, metric: str) -> float:
+    return float(np.mean(values(fits, metric)))
 
 
-def slope_weights(fractions: Sequence[str]) -> dict[str, float]:
+# §3.4 Scaling with the training data
+
+
+def by_fraction(study: Fits, cell: Cell) -> Groups:
+    """One arm of Sweep 2: a cell's fits by training fraction."""
+    arm = select(sweep_fits(study, 2), cell=cell)
+    return by_level(arm, "train_fraction")
+
+
+def slope_weights(fractions: Sequence[float]) -> dict[float, float]:
     """The least-squares slope on log10(fraction) is the sum of these weights times the gains."""
-    x = np.log10([float(fraction) for fraction in fractions])
-    return dict(zip(fractions, (x - x.mean()) / (len(x) * x.var()), strict=True))
+    decades = np.log10(fractions)
+    weights = (decades - decades.mean()) / (len(decades) * decades.var())
+    return dict(zip(fractions, weights, strict=True))
 
 
-def log_linear(arm: dict[str, list[Result]], metric: str) -> tuple[float, float, float]:
-    """Table 4: slope in pp per decade, the fit's value at all the data, and R² (NaN if flat)."""
-    x = np.log10([float(fraction) for fraction in arm])
-    y = np.array([np.mean(values(fits, metric)) for fits in arm.values()])
-    slope = float(y @ list(slope_weights(list(arm)).values()))
-    r2 = slope**2 * x.var() / y.var() if y.var() > 1e-18 else math.nan
-    return slope, y.mean() - slope * x.mean(), r2
+class LogLinear(NamedTuple):
+    """Table 4: gain = at_all_data + slope × log10(fraction)."""
+
+    slope: float  # pp per decade
+    at_all_data: float  # pp
+    r2: float  # NaN if the gain is flat
+
+
+def log_linear(arm: Groups, metric: str) -> LogLinear:
+    fractions = list(arm)
+    decades = np.log10(fractions)
+    gains = np.array([mean(fits, metric) for fits in arm.values()])
+    weights = list(slope_weights(fractions).values())
+    slope = float(gains @ weights)
+    at_all_data = gains.mean() - slope * decades.mean()
+    flat = gains.var() <= 1e-18  # nothing but rounding
+    r2 = math.nan if flat else slope**2 * decades.var() / gains.var()
+    return LogLinear(slope, at_all_data, r2)

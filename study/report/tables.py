@@ -1,22 +1,31 @@
-"""The paper's tables from a study's fits, with its published values (paper.json) in brackets."""
+"""The paper's tables from a study's fits, with its published values in brackets. Then ours."""
 
 from __future__ import annotations
 
-import json
-from pathlib import Path
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from study import compare, text
-from study.audit import verdict
-from study.compare import Fits
-from study.fits import read_scores
-from study.sweeps import CUT, FULL
+from silentread import CHANNELS
+from study import text
+from study.decoders.results import CELLS, NO_VISUAL, PLAIN, Result, Scores, in_words
+from study.evidence.verdict import verdict
+from study.report import compare
+from study.report.compare import Fits, Level, select
+from study.report.paper import PAPER
 
-PAPER = json.loads((Path(__file__).parent / "paper.json").read_text("utf-8"))
-DIGITS = {"dispersion": 3, "headroom": 3, "words": 0}  # by a metric's last word
-ENDINGS = {"top10": "top-10, %", "chance": "chance, %", "words": "V", "headroom": "norm-acc"}
-CONTROLS = ("within_run", "selection_free", "selection_free_length_matched", "context_tracking")
+# Both are by a metric's last word.
+DIGITS = {"dispersion": 3, "headroom": 3, "words": 0}
+LABELS = {
+    "top10": "top-10, %",
+    "chance": "chance, %",
+    "words": "V",
+    "headroom": "norm-acc",
+    "rare": "rare words",
+    "mid": "mid words",
+    "frequent": "frequent words",
+}
 VERDICTS = {
     "word": "beyond length",
     "length": "only length",
@@ -25,183 +34,261 @@ VERDICTS = {
 }
 
 
+# Entries and sections
+
+
+def _last_word(metric: str) -> str:
+    return metric.split("_")[-1]
+
+
 def label(metric: str) -> str:
     """A metric in the paper's words."""
-    last = metric.rpartition("_")[2]
-    if last in (*ENDINGS, "rare", "mid", "frequent"):
-        return ENDINGS.get(last, f"{last} words")
-    return (
-        metric.replace("selection_free_", "selection-free, ")
-        .replace("_", "-")
-        .replace("eeg", "EEG")
-    )
+    if _last_word(metric) in LABELS:
+        return LABELS[_last_word(metric)]
+    words = metric.replace("selection_free_", "selection-free, ")
+    return words.replace("_", "-").replace("eeg", "EEG")
 
 
-def spread(fits: Fits, metric: str) -> str:
-    """Mean ± SD over fits."""
-    x, digits = compare.values(fits, metric), DIGITS.get(metric.rpartition("_")[2], 1)
-    sd = f" ± {text.number(np.std(x, ddof=1), digits)}" if len(x) > 1 else ""
-    return text.number(np.mean(x), digits) + sd
+def _row_name(factor: str, level: Level) -> str:
+    if factor == "cell":
+        return str(level)
+    return f"{factor}: {text.escaped(in_words(level))}"
 
 
-def beside(ours: list[str], paper: list[str] | None) -> list[str]:
-    return [f"{a} ({b})" for a, b in zip(ours, paper, strict=True)] if paper else ours
+def _mean_and_sd(fits: Fits, metric: str) -> str:
+    values = compare.values(fits, metric)
+    digits = DIGITS.get(_last_word(metric), 1)
+    mean = text.number(float(np.mean(values)), digits)
+    if len(values) == 1:
+        return mean
+    sd = text.number(float(np.std(values, ddof=1)), digits)
+    return f"{mean} ± {sd}"
 
 
-def section(title: str, study: Fits, header: list[str], rows: list[list[str]], *notes: str) -> str:
-    mark = " (simulated)" * study[0]["simulated"]
-    body = [text.table(header, rows), *notes] if rows else ["Not run."]
-    return "\n\n".join([f"### {title}{mark}", *filter(None, body)])
+def _beside(ours: list[str], published: list[str]) -> list[str]:
+    return [f"{own} ({theirs})" for own, theirs in zip(ours, published, strict=True)]
 
 
-def not_run(names: list[str]) -> str:
-    return f"Not run, or with no matching fit to compare: {'; '.join(names)}." * bool(names)
+def heading(title: str, study: Fits) -> str:
+    """A table's or a figure's title. It is marked, in case it is quoted alone."""
+    return f"{title} (simulated)" if study[0].simulated else title
 
 
-def paper_section(
-    name: str, study: Fits, header: list[str], rows: list[list[str]], *notes: str
+def _section(
+    title: str, study: Fits, header: list[str], rows: list[list[str]], note: str = ""
 ) -> str:
-    source = f"In brackets: the paper's Sweep {PAPER[name]['sweep']}."
-    return section(
-        f"{name}. {PAPER[name]['title']}", study, header, rows, " ".join([source, *notes]).strip()
-    )
+    parts = [f"### {heading(title, study)}"]
+    if not rows:
+        parts.append("Not run.")
+    else:
+        parts.append(text.table(header, rows))
+        if note:
+            parts.append(note)
+    return "\n\n".join(parts)
+
+
+def _paper_section(
+    name: str,
+    study: Fits,
+    header: list[str],
+    rows: list[list[str]],
+    missing: list[str],
+    warning: str = "",
+) -> str:
+    """One of the paper's tables. `missing` names its rows that the study cannot give."""
+    table = PAPER[name]
+    not_run = ""
+    if missing:
+        not_run = f"Not run, or with no matching fit to compare: {'; '.join(missing)}."
+    note = f"In brackets: the paper's Sweep {table.sweep}. {not_run} {warning}".strip()
+    return _section(f"{name}. {table.title}", study, header, rows, note)
+
+
+# The paper's tables
 
 
 def grouped(name: str, study: Fits) -> str:
-    """A table with a row for each level of each factor that the paper's table has."""
-    paper, metrics = PAPER[name]["rows"], PAPER[name]["metrics"]
-    fits, rows, found = compare.source(study, PAPER[name]["sweep"]), [], set()
-    factors = list(dict.fromkeys(row.split(": ")[0] for row in paper))
-    for factor in factors:
-        for level, group in compare.by_level(fits, factor).items():
-            found.add(row := f"{factor}: {level}")
-            ours = beside([spread(group, metric) for metric in metrics], paper.get(row))
-            rows.append(
-                [
-                    level if factor == "cell" else f"{factor}: {text.escaped(level)}",
-                    str(len(group)),
-                    *ours,
-                ]
-            )
-    mixed = len(compare.by_level(fits, "cell")) > 1 and not compare.matched_sets(fits, "cell")
-    warning = "These cells differ in other settings too." * (mixed and "cell" in factors)
-    missing = not_run([row.removeprefix("cell: ") for row in paper if row not in found])
-    return paper_section(name, study, ["", "fits", *map(label, metrics)], rows, missing, warning)
+    """Any table but 4 and 5: a row for each level of each factor that the paper's table has."""
+    table = PAPER[name]
+    fits = compare.sweep_fits(study, table.sweep)
+    published: dict[str, dict[Level, list[str]]] = {}  # by factor, then by level
+    for row in table.rows:
+        for factor, level in row.levels.items():
+            published.setdefault(factor, {})[level] = row.values
+
+    rows = []
+    missing = []
+    for factor, published_levels in published.items():
+        groups = compare.by_level(fits, factor)
+        for level, group in groups.items():
+            entries = [_mean_and_sd(group, metric) for metric in table.metrics]
+            if level in published_levels:
+                entries = _beside(entries, published_levels[level])
+            rows.append([_row_name(factor, level), str(len(group)), *entries])
+        missing += [_row_name(factor, level) for level in published_levels if level not in groups]
+
+    warning = ""
+    several_cells = "cell" in published and len(compare.by_level(fits, "cell")) > 1
+    if several_cells and not compare.matched_sets(fits, "cell"):
+        warning = "These cells differ in other settings too."
+    header = ["", "fits", *map(label, table.metrics)]
+    return _paper_section(name, study, header, rows, missing, warning)
 
 
 def scaling(study: Fits) -> str:
-    """Table 4."""
-    rows, missing = [], {}
-    for row, paper in PAPER["Table 4"]["rows"].items():
-        cell, metric = row.split(": ")
-        if not (arm := compare.scaling(study, cell)):
-            missing[cell] = True
+    """Table 4: each gain's slope over the training data, and its value at the two ends."""
+    rows = []
+    missing = []
+    for row in PAPER["Table 4"].rows:
+        cell = row.levels["cell"]
+        arm = compare.by_fraction(study, cell)
+        if not arm:
+            if str(cell) not in missing:
+                missing.append(str(cell))
             continue
-        slope, _, r2 = compare.log_linear(arm, metric)
-        first, *_, last = arm
-        ends = " → ".join(
-            text.number(np.mean(compare.values(arm[k], metric))) for k in (first, last)
-        )
-        fit = f"{slope:+z.1f} ({'flat' if np.isnan(r2) else f'{r2:.2f}'})"
-        rows.append(
-            [cell, label(metric), fit, paper[0], f"{first} → {last}", *beside([ends], paper[1:])]
-        )
+        published_slope, published_ends = row.values
+
+        line = compare.log_linear(arm, row.metric)
+        r2 = "flat" if math.isnan(line.r2) else f"{line.r2:.2f}"
+        slope = f"{line.slope:+z.1f} ({r2})"
+
+        least, *_, most = arm
+        shares = f"{in_words(least)} → {in_words(most)}"
+        with_least = text.number(compare.mean(arm[least], row.metric))
+        with_most = text.number(compare.mean(arm[most], row.metric))
+        ends = f"{with_least} → {with_most} ({published_ends})"
+        rows.append([str(cell), label(row.metric), slope, published_slope, shares, ends])
     header = ["", "gain", "pp per decade (R²)", "the paper's", "training share", "ends"]
-    return paper_section("Table 4", study, header, rows, not_run(list(missing)))
-
-
-def fractions(study: Fits) -> str:
-    """Sweep 2 by factor. The paper gives these values only as Figure 6."""
-    metrics = PAPER["Table 1"]["metrics"]
-    rows = [
-        [cell, fraction, str(len(fits)), *(spread(fits, metric) for metric in metrics)]
-        for cell in compare.CELLS
-        for fraction, fits in compare.scaling(study, cell).items()
-    ]
-    header = ["", "training share", "fits", *map(label, metrics)]
-    return section("Sweep 2. The gain by training share", study, header, rows)
+    return _paper_section("Table 4", study, header, rows, missing)
 
 
 def ablation(study: Fits) -> str:
-    """Table 5."""
-    rows, missing, levels = [], [], (FULL, CUT)
-    for row, paper in PAPER["Table 5"]["rows"].items():
-        metric, *tests = row.split(", ")
-        name = ", ".join([label(metric), *tests])
-        sets = compare.matched_sets(compare.where(compare.source(study, 3), *tests), "channels")
-        full, cut = ([one[k] for one in sets if set(levels) <= set(one)] for k in levels)
-        if not full:
+    """Table 5: pairs of fits with and without the channels over the visual cortex."""
+    fits = compare.sweep_fits(study, 3)
+    rows = []
+    missing = []
+    for row in PAPER["Table 5"].rows:
+        level_names = [_row_name(factor, level) for factor, level in row.levels.items()]
+        name = ", ".join([label(row.metric), *level_names])
+        sets = compare.matched_sets(select(fits, **row.levels), "channels")
+        pairs = [matched for matched in sets if CHANNELS in matched and NO_VISUAL in matched]
+        if not pairs:
             missing.append(name)
             continue
-        before, after = (np.mean(compare.values(fits, metric)) for fits in (full, cut))
-        sure = np.mean(compare.values(full, f"{metric}_low")) > 0  # or a ratio is only noise
-        change = f"{after / before - 1:+z.0%}" if sure else "n/a"
-        rows.append(
-            [
-                name,
-                str(len(full)),
-                *beside([spread(full, metric), spread(cut, metric), change], paper),
-            ]
-        )
-    return paper_section("Table 5", study, ["", "pairs", *levels, "change"], rows, not_run(missing))
+        full = [pair[CHANNELS] for pair in pairs]
+        ablated = [pair[NO_VISUAL] for pair in pairs]
+
+        change = "n/a"
+        if compare.mean(full, f"{row.metric}_low") > 0:  # or else the ratio is only noise
+            ratio = compare.mean(ablated, row.metric) / compare.mean(full, row.metric)
+            change = f"{ratio - 1:+z.0%}"
+        entries = [_mean_and_sd(full, row.metric), _mean_and_sd(ablated, row.metric), change]
+        rows.append([name, str(len(pairs)), *_beside(entries, row.values)])
+    header = ["", "pairs", in_words(CHANNELS), in_words(NO_VISUAL), "change"]
+    return _paper_section("Table 5", study, header, rows, missing)
 
 
-def mean_interval(fits: Fits, metric: str) -> str:
-    """The mean over fits, and of their interval's ends, which errs on the wide side."""
-    if metric not in fits[0]:
+def paper_table(name: str, study: Fits) -> str:
+    if name == "Table 4":
+        return scaling(study)
+    if name == "Table 5":
+        return ablation(study)
+    return grouped(name, study)
+
+
+# Our tables
+
+
+def fractions(study: Fits) -> str:
+    """Sweep 2 by training fraction. The paper gives these values only as Figure 6."""
+    metrics = PAPER["Table 1"].metrics
+    rows = []
+    for cell in CELLS:
+        for fraction, fits in compare.by_fraction(study, cell).items():
+            entries = [_mean_and_sd(fits, metric) for metric in metrics]
+            rows.append([str(cell), in_words(fraction), str(len(fits)), *entries])
+    header = ["", "training share", "fits", *map(label, metrics)]
+    return _section("Sweep 2. The gain by training share", study, header, rows)
+
+
+def _mean_interval(scores: Sequence[Scores], metric: str) -> str:
+    """The mean over fits, and of their intervals' ends, which errs on the wide side."""
+    if metric not in scores[0]:  # a linear decoder has no position probes
         return ""
-    keys = [key for key in (metric, f"{metric}_low", f"{metric}_high") if key in fits[0]]
-    return text.interval({key: np.mean(compare.values(fits, key)) for key in keys}, metric)
+    means = {}
+    for key in (metric, f"{metric}_low", f"{metric}_high"):
+        if key in scores[0]:
+            means[key] = float(np.mean([one_fit[key] for one_fit in scores]))
+    return text.interval(means, metric)
 
 
-def linear(fits: Fits) -> Fits:
-    """The fits' linear baselines. No epoch is chosen for one, so it is selection-free as it is."""
-    renamed = {"within_run": "selection_free", "length_matched": "selection_free_length_matched"}
-    return [
-        scores
-        | {
-            new + end: scores[old + end]
-            for old, new in renamed.items()
-            for end in ("", "_low", "_high")
-        }
-        for scores in (read_scores(r["linear"]) for r in fits)
-    ]
+def _linear_scores(fit: Result) -> Scores:
+    """A fit's linear baseline. No epoch is chosen for it, so it is selection-free as it is."""
+    scores = dict(fit.linear)
+    for end in ("", "_low", "_high"):
+        scores[f"selection_free{end}"] = scores[f"within_run{end}"]
+        scores[f"selection_free_length_matched{end}"] = scores[f"length_matched{end}"]
+    return scores
 
 
 def controls(study: Fits) -> str:
     """The four cells and the linear baseline, under the controls that the paper lacks."""
-    cells = compare.by_level(compare.source(study, 1) or compare.source(study, 3), "cell")
-    first = {cell.split(",")[0]: fits for cell, fits in reversed(cells.items())}
-    named = {**cells, **{f"{layer}, linear": linear(first[layer]) for layer in reversed(first)}}
-    metrics = (*CONTROLS, "within_run_top10", "frequency_only")
-    rows = [[name, *(mean_interval(fits, m) for m in metrics)] for name, fits in named.items()]
-    header = ["", *map(label, metrics[:-1]), "top-10 with no EEG, %"]
-    return section(
-        "Controls beyond the paper", study, header, rows, "In square brackets: 95% intervals."
-    )
+    fits = compare.sweep_fits(study, 1) or compare.sweep_fits(study, 3)
+    networks = {}
+    baselines: dict[str, list[Scores]] = {}
+    for cell, group in compare.by_level(fits, "cell").items():
+        networks[str(cell)] = [fit.scores for fit in group]
+        # A layer's two cells have the same linear baseline, so the first one gives it.
+        baselines.setdefault(f"L{cell.layer}, linear", [_linear_scores(fit) for fit in group])
+
+    metrics = [
+        "within_run",
+        "selection_free",
+        "selection_free_length_matched",
+        "context_tracking",
+        "within_run_top10",
+    ]
+    rows = []
+    for name, scores in (networks | baselines).items():
+        entries = [_mean_interval(scores, metric) for metric in metrics]
+        rows.append([name, *entries, _mean_interval(scores, "frequency_only")])
+    header = ["", *map(label, metrics), "top-10 with no EEG, %"]
+    note = "In square brackets: 95% intervals."
+    return _section("Controls beyond the paper", study, header, rows, note)
+
+
+def _participants(study: Fits) -> dict[str, Result]:
+    """The impostors by title, after the participant with a word signal that they stand beside."""
+    others = [fit for fit in study if fit.experiment == "impostor"]
+    cells = compare.by_level(compare.sweep_fits(study, 1), "cell")
+    participants = {}
+    if others and PLAIN in cells:
+        participants[f"word signal: {PLAIN}"] = cells[PLAIN][0]
+    for fit in sorted(others, key=lambda fit: fit.title):
+        participants[fit.title] = fit
+    return participants
 
 
 def impostors(study: Fits) -> str:
     """Participants whose truth is known, and which control catches which."""
-    others = sorted((r for r in study if r["experiment"] == "impostor"), key=lambda r: r["title"])
-    word = compare.by_level(compare.source(study, 1), "cell").get(compare.CELLS[0], [])
-    named = {"word signal: L0, no TF": word[0]} if word and others else {}
-    named |= {r["title"]: r for r in others}
-    metrics = (
-        *CONTROLS[1:3],
+    metrics = [
+        "selection_free",
+        "selection_free_length_matched",
         "position_only",
         "selection_free_position_corrected",
         "context_tracking",
-    )
+    ]
     rows = []
-    for name, r in named.items():
-        rows.append([name, *(mean_interval([r], m) for m in metrics), VERDICTS[r["verdict"]]])
-        if r["config"]["layer"]:
-            baseline = linear([r])
-            cells = [mean_interval(baseline, m) for m in metrics]
-            rows.append([name.replace("TF", "linear"), *cells, VERDICTS[verdict(baseline[0])]])
+    for name, fit in _participants(study).items():
+        entries = [_mean_interval([fit.scores], metric) for metric in metrics]
+        rows.append([name, *entries, VERDICTS[fit.verdict]])
+        if fit.config.layer > 0:  # contextual targets, with which a passage can be tracked
+            linear = _linear_scores(fit)
+            entries = [_mean_interval([linear], metric) for metric in metrics]
+            rows.append([name.replace("TF", "linear"), *entries, VERDICTS[verdict(linear)]])
+    header = ["participant", *map(label, metrics), "verdict"]
     note = (
         "The length-matched null catches length, the position probe catches position, and the "
         "run-mate swap (context-tracking) catches the passage."
     )
-    return section("Impostors", study, ["participant", *map(label, metrics), "verdict"], rows, note)
+    return _section("Impostors", study, header, rows, note)
