@@ -703,7 +703,7 @@ def _train_epoch(
 ) -> float:
     """§2.6: one pass over the training runs, in a random order. Returns the mean loss."""
     rng = _seed_epoch(config, epoch)
-    order = rng.permutation(len(train)).tolist()
+    order: list[int] = rng.permutation(len(train)).tolist()
     steps = steps_per_epoch(len(train), config)
     model.train()
     losses = []

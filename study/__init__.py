@@ -1,1 +1,62 @@
-"""Runs the four method files as a study: folders, caches, flags, fits and reports."""
+"""The method files, run as a study. Each command of `silentread` is a thin call to one of these.
+
+`options` are the command line's flags with underscores, such as channels="all" or epochs=4. Bad
+input raises ValueError with the cause. The imports wait for the first call, since torch is slow.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from study import store  # noqa: F401  It notes the source files as they are now.
+
+if TYPE_CHECKING:
+    from silentread import Run
+    from study.decoders.decode import Decoded
+
+
+def load(place: str | Path, preset: str = "quick", **options: Any) -> list[Run]:
+    """A data folder or one recording as runs: filtered and after rejection, with no targets."""
+    from study.decoders.jobs import make_job
+
+    job = make_job(place, preset, **options)
+    return job.data.runs(job.config)
+
+
+def fit(data: str | Path, out: str | Path, preset: str | None = None, **options: Any) -> Any:
+    """Train and score one decoder in the folder `out`. Returns the dict that result.json holds."""
+    from study.decoders import network
+    from study.decoders.jobs import make_job
+
+    result, _ = network.run(make_job(data, preset, **options), Path(out))
+    return result.as_json()
+
+
+def predict(
+    fit_folder: str | Path, recording: str | Path, words: str | Path | None = None, **options: Any
+) -> Decoded:
+    """A saved fit on a recording: the ten best words for each of its words.
+
+    The candidates are the recording's own words, or those in the text file `words`.
+    """
+    from study.decoders import decode
+
+    word_list = None if words is None else Path(words)
+    return decode.decode(Path(fit_folder), Path(recording), word_list, **options)
+
+
+def audit(
+    pred: Any,
+    target: Any,
+    words: Any,
+    run: Any,
+    group: Any = None,
+    scale: float | None = None,
+    previous: Any = None,
+) -> Any:
+    """Score any decoder's predictions against the controls. Returns what `audit --json` prints."""
+    from study.evidence import audit
+
+    predictions = audit.Predictions(pred, target, words, run, group, scale, previous)
+    return audit.audit(predictions).as_json()

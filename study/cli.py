@@ -7,291 +7,351 @@ import csv
 import os
 import platform
 import sys
-from collections.abc import Sequence
-from dataclasses import fields, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
+import study
+from study import store, text
 from study.text import printable
 
-if TYPE_CHECKING:
-    from study.fits import Job
-    from study.recordings import Data
+Parser = argparse.ArgumentParser
 
-Args = argparse.Namespace
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "silentread"
 # Page faults on fresh tensors cost more than the arithmetic, so glibc is told to keep and reuse
 # freed memory. Its caches of small blocks go too: they stop freed tensors from merging.
 ALLOCATOR = ":".join(
     f"glibc.malloc.{setting}"
     for setting in ("mmap_max=0", f"trim_threshold={2**40}", "tcache_count=0", "mxfast=0")
 )
-ARGUMENTS: dict[str, dict[str, Any]] = {
-    "data": dict(type=Path, help="a data folder"),
-    "folder": dict(type=Path, help="a folder that fit, sweep or reproduce wrote"),
-    "recording": dict(type=Path, help="a recording, with its words file beside it if it has one"),
-    "predictions": dict(type=Path, help="an npz file with pred, target, words and run"),
-    "file": dict(type=Path, help="the CSV file to create"),
-    "number": dict(type=int, choices=(1, 2, 3), help="which sweep of S3"),
-    "--data": dict(type=Path, help="a data folder, in place of the simulated participant"),
-    "--out": dict(type=Path, default=Path("results"), help="where results go (default: results)"),
-    "--preset": dict(
-        choices=("paper", "quick"),
+
+
+# Flags that several commands have. One that is not given is left out of the options.
+
+
+def add_reading_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("reading the files").add_argument
+    add("--word-column", metavar="NAME", help="the column that holds the words (default: word)")
+    add("--where", action="append", metavar="COLUMN=VALUE", help="keep only such rows")
+    add("--cache", type=Path, help="where caches go (default: your cache folder)")
+
+
+def add_device_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("hardware").add_argument
+    add("--device", help="cpu, cuda or cuda:N (default: cuda if present)")
+    add(
+        "--precision",
+        choices=("auto", "float32", "bfloat16"),
+        help="of the forward pass (default: bfloat16 where the hardware has it)",
+    )
+
+
+def add_out_flag(parser: Parser) -> None:
+    parser.add_argument(
+        "--out", type=Path, default=Path("results"), help="where results go (default: results)"
+    )
+
+
+def add_text_flag(parser: Parser) -> None:
+    parser.add_argument(
+        "--text",
+        dest="prose",
+        metavar="FILE",
+        type=Path,
+        default=None,
+        help="what the simulated participant reads (default: ten stories)",
+    )
+
+
+def seconds_or_both(value: str) -> float | None:
+    return None if value == "both" else float(value)
+
+
+def add_setting_flags(parser: Parser, without: Collection[str] = (), levels: bool = False) -> None:
+    """--preset, and a flag for each Config field. With `levels`, each flag collects a list."""
+    from silentread import Config
+    from study.decoders.jobs import PRESETS
+    from study.decoders.results import in_words
+
+    add = parser.add_argument_group("settings").add_argument
+    add(
+        "--preset",
+        choices=tuple(PRESETS),
+        default=None,
         help="the paper's model with Llama-3.1-8B (the default on your data), or a narrow one "
         "with SmolLM2-135M (the default on the simulator)",
-    ),
-    "--text": dict(type=Path, help="what the simulated participant reads (default: ten stories)"),
-    "--runs": dict(type=int, default=50, help="runs of about 600 words (default: 50)"),
-    "--signal": dict(
+    )
+    for setting in fields(Config):
+        name = setting.name
+        if name in without:
+            continue
+        flag = name.replace("_", "-")
+        paper = in_words(getattr(PRESETS["paper"], name))
+        quick = in_words(getattr(PRESETS["quick"], name))
+        default = paper if paper == quick else f"{paper}; quick: {quick}"
+        if name == "mains_hz":
+            default = "50, or 60 if the data hum there"
+        help = f"{setting.metadata.get('help', '')} (default: {default})"
+        action = "append" if levels else "store"
+        if isinstance(setting.default, bool):
+            add(f"--{flag}", dest=name, action=f"{action}_const", const=True, help=help)
+            add(
+                f"--no-{flag}",
+                dest=name,
+                action=f"{action}_const",
+                const=False,
+                help="the opposite",
+            )
+        elif setting.metadata.get("among"):
+            add(f"--{flag}", action=action, choices=setting.metadata["among"], help=help)
+        else:
+            special: dict[str, Any] = {"channels": str, "isi_s": seconds_or_both}
+            parse = special.get(name, type(setting.default))
+            add(f"--{flag}", action=action, type=parse, metavar="X", help=help)
+
+
+# The commands. Each has a function that adds its flags, and one that takes them as arguments.
+
+
+def reproduce_flags(parser: Parser) -> None:
+    parser.add_argument(
+        "--data", type=Path, default=None, help="a data folder, in place of the simulated one"
+    )
+    add_text_flag(parser)
+    add_out_flag(parser)
+    add_reading_flags(parser)
+    add_device_flags(parser)
+    add_setting_flags(parser, without=("layer", "transformer"))  # it fits all four cells
+
+
+def reproduce(**options: Any) -> int:
+    from study.reproduce import reproduce
+
+    return reproduce(**options)
+
+
+def simulate_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("data", type=Path, help="the data folder to create")
+    add("--runs", type=int, default=50, help="runs of about 600 words (default: 50)")
+    add(
+        "--signal",
         choices=("word", "length", "passage", "none"),
         default="word",
         help="what the simulated EEG carries (default: word, which includes the others)",
-    ),
-    "--seed": dict(type=int, default=0, help="seed of the timing and the noise (default: 0)"),
-    "--cache": dict(type=Path, default=CACHE, help="where caches go (default: your cache folder)"),
-    "--word-column": dict(default="word", help="the column that holds the words (default: word)"),
-    "--where": dict(
-        action="append", default=[], metavar="COLUMN=VALUE", help="keep only such rows"
-    ),
-    "--device": dict(help="cpu, cuda or cuda:N (default: cuda if present)"),
-    "--precision": dict(
-        choices=("auto", "float32", "bfloat16"),
-        default="auto",
-        help="of the forward pass (default: bfloat16 where the hardware has it)",
-    ),
-    "--dry-run": dict(action="store_true", help="list the fits and estimate the time"),
-    "--prepare": dict(action="store_true", help="only filter and embed, for all the fits"),
-    "--keep-models": dict(action="store_true", help="also keep each model and its predictions"),
-    "--words": dict(type=Path, help="a text file of candidate words (layer-0 fits only)"),
-    "--json": dict(action="store_true", help="print every score as JSON"),
-    "--port": dict(required=True, help="the headset's serial port, such as COM4 or /dev/ttyUSB0"),
-    "--library": dict(type=Path, required=True, help="the vendor's libDSI file"),
-    "--rate": dict(type=int, choices=(300, 600), help="Hz (default: 600 if unlocked, else 300)"),
-}
-READ, COMPUTE = "--cache --word-column --where", "--device --precision"
-COMMANDS = {  # its line of help, and its arguments; CONFIG stands for a flag per Config field
-    "reproduce": (
-        "run the paper's analyses and write the report",
-        f"--data --preset --text --out {READ} {COMPUTE} CONFIG",
-    ),
-    "simulate": ("write a data folder of simulated runs", "data --runs --signal --text --seed"),
-    "check": (
-        "list the problems of a data folder or one recording",
-        f"data --preset {READ} CONFIG",
-    ),
-    "fit": ("train and score one decoder", f"data --out --preset {READ} {COMPUTE} CONFIG"),
-    "decode": (
-        "give a saved fit's ten best words for each trial",
-        f"folder recording --words {READ} {COMPUTE}",
-    ),
-    "audit": ("score any decoder's predictions against the controls", "predictions --json"),
-    "sweep": (
-        "run a grid of S3; a setting's flag, repeated at will, replaces its levels",
-        f"number data --out --preset --dry-run --prepare --keep-models {READ} {COMPUTE} CONFIG",
-    ),
-    "report": ("turn the fits in a folder into report.md", "folder"),
-    "record": ("record a DSI-24 to CSV until Ctrl-C", "file --port --library --rate"),
-}
-
-
-def add_config_flags(parser: argparse.ArgumentParser) -> None:
-    """A flag for each Config field. Each collects a list, which a sweep reads as levels."""
-    from dsi24 import site
-    from silentread import Config
-    from study.fits import PRESETS
-    from study.sweeps import level
-
-    def channels(text: str) -> tuple[str, ...]:
-        return tuple(site(name) for name in text.split(",") if name.strip())
-
-    def seconds_or_both(text: str) -> float | None:
-        return None if text == "both" else float(text)
-
-    group = parser.add_argument_group("settings")
-    for field in fields(Config):
-        flag, kind = field.name.replace("_", "-"), type(field.default)
-        paper, quick = (level(vars(PRESETS[name]), field.name) for name in ("paper", "quick"))
-        default = paper if paper == quick else f"{paper}; quick: {quick}"
-        default = {"mains_hz": "50, or 60 if the data hum there"}.get(field.name, default)
-        help = f"{field.metadata['help']} (default: {default})"
-        if kind is bool:
-            for name, value, line in ((flag, True, help), (f"no-{flag}", False, "the opposite")):
-                group.add_argument(
-                    f"--{name}", dest=field.name, action="append_const", const=value, help=line
-                )
-        else:
-            parse: Any = {"channels": channels, "isi_s": seconds_or_both}.get(field.name, kind)
-            among = field.metadata["among"] or None
-            group.add_argument(
-                f"--{flag}",
-                action="append",
-                type=parse,
-                choices=among,
-                metavar=None if among else "X",
-                help=help,
-            )
-
-
-def parser_for(chosen: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "silentread", description="Decode silent reading from EEG, and test what was decoded."
     )
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (help, arguments) in COMMANDS.items():
-        command = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
-        for argument in arguments.split() if name == chosen else ():
-            if argument == "CONFIG":
-                add_config_flags(command)
-            else:
-                command.add_argument(argument, **ARGUMENTS[argument])
-    return parser
+    add_text_flag(parser)
+    add("--seed", type=int, default=0, help="seed of the timing and the noise (default: 0)")
 
 
-def settings(args: Args, data: Data) -> dict[str, list[Any]]:
-    """The Config flags that were given, each with its values."""
-    from silentread import Config
-    from study.formats import read_signal
+def simulate(data: Path, runs: int, signal: str, prose: Path | None, seed: int) -> None:
+    from study.data.simulate import simulate
 
-    def resolved(name: str, value: Any) -> Any:
-        if name == "channels" and value == ("ALL",):
-            return tuple(read_signal(data.pairs[0].recording).eeg)
-        if name == "llm" and Path(value).is_dir():  # so that a saved fit finds it from anywhere
-            return str(Path(value).resolve())
-        return value
-
-    given = {f.name: values for f in fields(Config) if (values := getattr(args, f.name, None))}
-    return {name: [resolved(name, value) for value in values] for name, values in given.items()}
+    simulate(data, runs, signal, prose, seed)
+    print(f"Wrote {runs} simulated runs (signal: {signal}) to {printable(data)}")
 
 
-def base_job(args: Args, place: Path, survey: bool = True) -> Job:
-    """The preset, the last value of each flag, and the mains frequency that the data show."""
-    from study import fits, machine, recordings
-
-    chosen = machine.choose(getattr(args, "device", None), getattr(args, "precision", "auto"))
-    data = recordings.Data(place, args.cache, args.word_column, tuple(args.where))
-    preset = getattr(args, "preset", None) or ("quick" if data.simulated else "paper")
-    given = {name: values[-1] for name, values in settings(args, data).items()}
-    config = replace(fits.PRESETS[preset], **given)
-    if survey and "mains_hz" not in given:
-        config = replace(config, mains_hz=data.mains_hz)
-    return fits.Job(data, config, preset, chosen)
+def check_flags(parser: Parser) -> None:
+    parser.add_argument("data", type=Path, help="a data folder, or one recording")
+    add_reading_flags(parser)
+    add_setting_flags(parser)
 
 
-def reproduce(args: Args) -> int:
-    from study import reproduce
+def check(data: Path, **options: Any) -> int:
+    from study.data.check import check
+    from study.decoders.jobs import make_job
 
-    if args.data and args.text:
-        raise ValueError("--text is for the simulated participant, and --data replaces it")
-    args.preset = args.preset or ("paper" if args.data else "quick")
-    print(
-        f"The {args.preset} preset, on {printable(args.data or 'a simulated participant')}.",
-        flush=True,
-    )
-    place = args.data or reproduce.participant("word", args.text, args.cache)
-    return reproduce.reproduce(base_job(args, place), args.out, args.text, not args.data)
+    detect_mains = "mains_hz" not in options  # for each recording, since some may be unreadable
+    job = make_job(data, **{"mains_hz": 50, **options})
+    return check(job.data, job.config, detect_mains)
 
 
-def simulate(args: Args) -> None:
-    from study import simulate
-
-    simulate.simulate(args.data, args.runs, args.signal, args.text, args.seed)
-    print(f"Wrote {args.runs} simulated runs (signal: {args.signal}) to {printable(args.data)}")
-
-
-def check(args: Args) -> int:
-    from study import check
-
-    job = base_job(args, args.data, survey=False)
-    return check.check(job.data, job.config, detect_mains=not args.mains_hz)
+def fit_flags(parser: Parser) -> None:
+    parser.add_argument("data", type=Path, help="a data folder")
+    add_out_flag(parser)
+    add_reading_flags(parser)
+    add_device_flags(parser)
+    add_setting_flags(parser)
 
 
-def fit(args: Args) -> None:
-    from study import audit, fits, sweeps
+def fit(data: Path, out: Path, **options: Any) -> None:
+    from study.decoders import network
+    from study.decoders.jobs import make_job
+    from study.report.summary import describe_fit
 
-    job = base_job(args, args.data)
-    result, new = fits.run(job, args.out, title=sweeps.title(job.config, job.config))
-    print(
-        f"{'Fitted' if new else 'Reused'} {result['title']} under the {job.preset} preset, on "
-        f"{result['included']:,} of {result['presented']:,}{' simulated' * result['simulated']} "
-        f"trials; epoch {result['epoch']} is kept in {printable(args.out)}\n"
-    )
-    seen = "The held-out groups read the training text: this tests new people, not new text."
-    units = len(set(result["history"][0]["runs"]["unit"]))
-    few = f"The intervals rest on only {units} validation runs or groups, so they are wide."
-    notes = seen * result["validation_read_training_text"], few * (1 < units < 5)
-    print(audit.describe(result, *notes))
+    result, is_new = network.run(make_job(data, **options), out)
+    print(describe_fit(result, is_new, out))
 
 
-def decode(args: Args) -> None:
-    from study import decode
-
-    job = base_job(args, args.recording, survey=False)
-    rows = decode.decode(args.folder, job.data, args.words, job.machine)
-    csv.writer(sys.stdout, delimiter="\t", lineterminator="\n").writerows(rows)
-
-
-def audit(args: Args) -> None:
-    from study import audit, fits
-
-    scores = audit.audit(args.predictions)
-    print(fits.to_json(scores).strip() if args.json else audit.describe(scores, *scores["notes"]))
+def decode_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("fit_folder", metavar="folder", type=Path, help="a folder that holds a saved model")
+    add("recording", type=Path, help="a recording, with its words file beside it if it has one")
+    add("--words", type=Path, help="a text file of candidate words (layer-0 fits only)")
+    add_reading_flags(parser)
+    add_device_flags(parser)
 
 
-def sweep(args: Args) -> int:
-    from study import fits, sweeps
-
-    job = base_job(args, args.data)
-    given = settings(args, job.data)
-    usual = {name: getattr(fits.PRESETS[job.preset], name) for name in given}
-    base = replace(job.config, **{name: usual[name] for name in given if len(given[name]) > 1})
-    jobs = {
-        sweeps.title(config, base): replace(job, config=config, experiment=f"sweep{args.number}")
-        for config in sweeps.grid(args.number, base, given)
-    }
-    print(f"Sweep {args.number} under the {job.preset} preset.", flush=True)
-    return sweeps.sweep(jobs, args.out, args.keep_models, args.dry_run, args.prepare)
+def decode(**options: Any) -> None:
+    decoded = study.predict(**options)
+    writer = csv.writer(sys.stdout, delimiter="\t", lineterminator="\n")
+    trial = "trial (simulated)" if decoded.simulated else "trial"
+    writer.writerow([trial, "shown", "status", *(f"best {rank}" for rank in range(1, 11))])
+    for number, (shown, best) in enumerate(zip(decoded.shown, decoded.best, strict=True), 1):
+        status = "decoded" if best else "excluded"
+        writer.writerow([number, text.cell(shown), status, *map(text.cell, best)])
 
 
-def report(args: Args) -> None:
-    from study import report
+def audit_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("predictions", type=Path, help="an npz file with pred, target, words and run")
+    add("--json", dest="as_json", action="store_true", help="print every score as JSON")
 
-    print(f"Wrote {printable(report.write(args.folder))}")
+
+def audit(predictions: Path, as_json: bool = False) -> None:
+    from study.evidence.audit import Predictions, audit
+    from study.evidence.describe import describe
+
+    with text.naming(predictions):
+        found = audit(Predictions.load(predictions))
+    if as_json:
+        print(store.to_json(found.as_json()), end="")
+    else:
+        print(describe(found.scores, found.verdict, found.simulated, found.notes))
 
 
-def record(args: Args) -> None:
+def sweep_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("number", type=int, choices=(1, 2, 3), help="which sweep of S3")
+    add("data", type=Path, help="a data folder")
+    add_out_flag(parser)
+    add("--dry-run", action="store_true", help="list the fits and estimate the time")
+    add("--prepare", action="store_true", help="only filter and embed, for all the fits")
+    add("--keep-models", action="store_true", help="keep each new fit's model and predictions")
+    add_reading_flags(parser)
+    add_device_flags(parser)
+    add_setting_flags(parser, levels=True)
+
+
+def sweep(
+    number: int,
+    data: Path,
+    out: Path,
+    dry_run: bool = False,
+    prepare: bool = False,
+    keep_models: bool = False,
+    **options: Any,
+) -> int:
+    from study.decoders import sweeps
+
+    jobs = sweeps.make_jobs(number, data, **options)
+    print(f"Sweep {number} under the {next(iter(jobs.values())).preset} preset.", flush=True)
+    if dry_run:
+        sweeps.list_jobs(jobs, out)
+        return 0
+    if prepare:
+        sweeps.prepare(list(jobs.values()))
+        print(f"Signals and targets for {len(jobs)} fits are in the cache.")
+        return 0
+    return sweeps.sweep(jobs, out, keep_models)
+
+
+def report_flags(parser: Parser) -> None:
+    parser.add_argument("folder", type=Path, help="a folder that fit, sweep or reproduce wrote")
+
+
+def report(folder: Path) -> None:
+    from study.report import page
+
+    print(f"Wrote {printable(page.write(folder))}")
+
+
+def record_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("file", type=Path, help="the CSV file to create")
+    add("--port", required=True, help="the headset's serial port, such as COM4 or /dev/ttyUSB0")
+    add("--library", type=Path, required=True, help="the vendor's libDSI file")
+    add("--rate", type=int, choices=(300, 600), help="Hz (default: 600 if unlocked, else 300)")
+
+
+def record(file: Path, port: str, library: Path, rate: int | None = None) -> None:
     from tqdm import tqdm
 
     import dsi24
 
     with tqdm(desc="recording (Ctrl-C ends it)", unit=" samples") as bar:
-        for rate, rows in dsi24.record(args.file, args.port, args.library, args.rate):
-            bar.set_postfix_str(f"{rate:g} Hz", refresh=False)
+        for rate_hz, rows in dsi24.record(file, port, library, rate):
+            bar.set_postfix_str(f"{rate_hz:g} Hz", refresh=False)
             bar.update(len(rows))
 
 
-def restart_with_allocator() -> None:
-    """glibc reads its settings only as a process starts. A user's own settings win."""
-    if platform.libc_ver()[0] == "glibc" and "SILENTREAD_RESTARTED" not in os.environ:
-        tunables = ":".join(filter(None, [ALLOCATOR, os.environ.get("GLIBC_TUNABLES")]))
-        environment = {**os.environ, "GLIBC_TUNABLES": tunables, "SILENTREAD_RESTARTED": "1"}
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+class Command(NamedTuple):
+    run: Callable[..., int | None]  # returns how many things went wrong, if it counts them
+    add_flags: Callable[[Parser], None]
+    help: str
+
+
+COMMANDS = {
+    "reproduce": Command(reproduce, reproduce_flags, "run the paper's analyses, and report"),
+    "simulate": Command(simulate, simulate_flags, "write a data folder of simulated runs"),
+    "check": Command(check, check_flags, "list the problems of a data folder or one recording"),
+    "fit": Command(fit, fit_flags, "train and score one decoder"),
+    "decode": Command(decode, decode_flags, "give a saved fit's ten best words for each trial"),
+    "audit": Command(audit, audit_flags, "score any decoder's predictions against the controls"),
+    "sweep": Command(
+        sweep, sweep_flags, "run a grid of S3; a setting's flag, repeated at will, gives its levels"
+    ),
+    "report": Command(report, report_flags, "turn the fits in a folder into report.md"),
+    "record": Command(record, record_flags, "record a DSI-24 to CSV until Ctrl-C"),
+}
+
+
+def parser_for(chosen: str) -> Parser:
+    """Only the chosen command gets its flags, because some of those need torch."""
+    parser = Parser(
+        "silentread", description="Decode silent reading from EEG, and test what was decoded."
+    )
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        subparser = subparsers.add_parser(
+            name,
+            help=command.help,
+            description=command.help,
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
+        if name == chosen:
+            command.add_flags(subparser)
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    os.environ.setdefault("TQDM_MININTERVAL", "0.5" if sys.stderr.isatty() else "30")
-    if argv is None:
-        argv = sys.argv[1:]
-        if argv[:1] in (["reproduce"], ["fit"], ["sweep"]):
-            restart_with_allocator()
-    args = parser_for(argv[0] if argv else "").parse_args(argv)
+    """Run a command in this process, and return its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
     try:
-        return int(bool(globals()[args.command](args)))
+        options = vars(parser_for(argv[0] if argv else "").parse_args(argv))
+        failures = COMMANDS[options.pop("command")].run(**options)
+        return 1 if failures else 0
     except BrokenPipeError:  # as in `silentread decode ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except (ValueError, OSError) as error:
-        print(f"silentread: {printable(error)}", file=sys.stderr)
-        return 1
     except KeyboardInterrupt:
         print("silentread: stopped; finished work is kept", file=sys.stderr)
         return 130
+    except Exception as error:
+        if not text.is_refusal(error) and not isinstance(error, OSError):
+            raise
+        print(f"silentread: {printable(error)}", file=sys.stderr)
+        return 1
+
+
+def console() -> int:
+    """The `silentread` program. Unlike `main`, it owns its process, and may start it anew."""
+    os.environ.setdefault("TQDM_MININTERVAL", "0.5" if sys.stderr.isatty() else "30")
+    trains = sys.argv[1:2] in (["reproduce"], ["fit"], ["sweep"])
+    if trains and platform.libc_ver()[0] == "glibc" and "SILENTREAD_RESTARTED" not in os.environ:
+        # glibc reads its settings only as a process starts. A user's own settings win.
+        tunables = ":".join(filter(None, [ALLOCATOR, os.environ.get("GLIBC_TUNABLES")]))
+        environment = {**os.environ, "GLIBC_TUNABLES": tunables, "SILENTREAD_RESTARTED": "1"}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+    return main()

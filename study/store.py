@@ -1,7 +1,11 @@
-"""Files that appear whole or not at all, named by their content, and made only once."""
+"""Files that appear whole or not at all, and names for the content and the code that made them.
+
+`import study` imports this file, so torch and the hub's locks are imported where they are used.
+"""
 
 from __future__ import annotations
 
+import ast
 import hashlib
 import json
 import os
@@ -11,15 +15,25 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from huggingface_hub.utils import WeakFileLock
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+if TYPE_CHECKING:
+    from torch import Tensor
 
-FORMAT = 1  # of result.json, model.safetensors, predictions.npz and checkpoints
+# Of result.json, model.safetensors, predictions.npz and checkpoints. Format 1 differs only in the
+# shape of the convolutions' weights.
+FORMAT = 2
+READABLE_FORMATS = (1, 2)
+
 ROOT = Path(__file__).parent.parent
+METHOD_FILES = ("dsi24.py", "llama_embed.py", "silentread.py", "eval.py")
+SOURCE_AT_START = {
+    path: path.read_bytes()
+    for path in [*(ROOT / name for name in METHOD_FILES), *ROOT.glob("study/*/*.py")]
+}
+
+
+# Names
 
 
 def digest(*parts: Any) -> str:
@@ -27,25 +41,59 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
 
 
-def file_digest(path: Path) -> str:
-    """A short name for a file's content. A process reads each version of a file once."""
-    stat = path.stat()
-    return content_digest(path.resolve(), stat.st_size, stat.st_mtime_ns)
-
-
-@cache
-def content_digest(path: Path, size: int, modified_ns: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:20]
-
-
 def array_digest(x: Any) -> str:
     return hashlib.sha256(x.tobytes()).hexdigest()[:20]
 
 
-def code_digest(*files: str) -> str:
-    """People edit this code, so what it made earlier is stale once it changes."""
-    return digest([file_digest(ROOT / f"{name}.py") for name in files])
+def file_digest(path: Path) -> str:
+    """A short name for a file's content. A process reads each version of a file once."""
+    stat = path.stat()
+    return _content_digest(path.resolve(), stat.st_size, stat.st_mtime_ns)
+
+
+@cache
+def _content_digest(path: Path, size: int, modified_ns: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:20]
+
+
+class _Logic(ast.NodeTransformer):
+    """Drops what cannot change a result: docstrings, and the wording of refusals and of help."""
+
+    def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
+        return None if isinstance(node.value, ast.Constant) else node
+
+    def visit_Raise(self, node: ast.Raise) -> ast.AST:
+        return ast.Raise()
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if ast.unparse(node.func) == "_setting":  # a Config field: keep only its default
+            return node.args[0]
+        return self.generic_visit(node)
+
+
+@cache
+def _logic(source: bytes, without: tuple[str, ...]) -> str:
+    tree = ast.parse(source)
+    tree.body = [node for node in tree.body if not getattr(node, "name", "").startswith(without)]
+    return ast.unparse(_Logic().visit(tree))
+
+
+def code_digest(*files: str, without: tuple[str, ...] = ()) -> str:
+    """A name for what source files do, apart from functions whose names start as in `without`.
+
+    People edit this code, also while it runs. So call this once, at the top of a module that has
+    just imported the files. If one changed since `import study`, either version may be the one in
+    memory, and the name is that of neither.
+    """
+    versions = []
+    for path in (ROOT / name for name in files):
+        sources = {SOURCE_AT_START[path], path.read_bytes()}
+        versions.append(sorted({_logic(source, without) for source in sources}))
+    return digest(versions)
+
+
+# Writing and reading
 
 
 @contextmanager
@@ -66,26 +114,42 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, "utf-8", newline="\n")
 
 
+def plain(value: Any) -> Any:
+    """What strict JSON keeps of a value: tuples become lists, and NaN becomes None."""
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(plain(value), indent=1) + "\n"
+
+
 def lock(path: Path) -> AbstractContextManager:
     """Wait until no other process is making `path`. A killed process lets go."""
+    from huggingface_hub.utils import WeakFileLock
+
     path.parent.mkdir(parents=True, exist_ok=True)
     return WeakFileLock(path.with_name(f".{path.name}.lock"))
 
 
 def check_format(path: Path, version: object) -> None:
-    if version != FORMAT:
-        raise ValueError(f"{path} has format {version}, and this release reads format {FORMAT}")
+    if version not in READABLE_FORMATS:
+        raise ValueError(f"{path} has format {version}, and this release reads up to {FORMAT}")
 
 
 def save(path: Path, arrays: Mapping[str, Any], **notes: Any) -> None:
     """Arrays or tensors, with notes in JSON, as one safetensors file."""
+    import torch
+    from safetensors.torch import save_file
+
     tensors = {name: torch.as_tensor(x).contiguous() for name, x in arrays.items()}
     with whole(path) as partial:
         save_file(tensors, partial, {"notes": json.dumps({"format": FORMAT, **notes})})
 
 
-def load(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """What `save` wrote. The tensors are memory-mapped."""
+def load(path: Path) -> tuple[dict[str, Tensor], Any]:
+    """The tensors and the notes that `save` wrote. The tensors are memory-mapped."""
+    from safetensors import SafetensorError, safe_open
+
     try:
         with safe_open(path, "pt") as file:
             notes = json.loads((file.metadata() or {}).get("notes", "{}"))

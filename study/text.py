@@ -2,21 +2,41 @@
 
 from __future__ import annotations
 
+import dis
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+
+OUR_MODULES = ("dsi24", "llama_embed", "silentread", "eval", "study")
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether an error is a ValueError from one of our own `raise` statements.
+
+    That is how bad input is refused, and one line tells all. A ValueError from anywhere else, such
+    as numpy's for a wrong shape, is a fault in the code, and whoever mends it needs the traceback.
+    """
+    origin = error.__traceback__
+    if not isinstance(error, ValueError) or origin is None:
+        return False
+    while origin.tb_next:
+        origin = origin.tb_next
+    package = origin.tb_frame.f_globals.get("__name__", "").partition(".")[0]
+    instruction = dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]]
+    return package in OUR_MODULES and instruction == "RAISE_VARARGS"
 
 
 @contextmanager
 def naming(place: object, *also: type[Exception]) -> Iterator[None]:
     """Put a file's name in front of any refusal. Errors of the kinds `also` are refusals too."""
-    refusals: tuple[type[Exception], ...] = (ValueError, *also)
     try:
         yield
-    except refusals as error:
-        raise ValueError(f"{place}: {error}") from None
+    except Exception as error:
+        if not is_refusal(error) and not isinstance(error, also):
+            raise
+        cause = str(error).removeprefix(f"{place}: ")
+        raise ValueError(f"{place}: {cause}") from error
 
 
 def printable(text: object) -> str:
@@ -34,14 +54,21 @@ def cell(text: object) -> str:
     return re.sub(r"^(?=\s*[=+@-])", "'", printable(text))
 
 
-def number(value: Any, digits: int = 1) -> str:
+def number(value: float | None, digits: int = 1) -> str:
     return "n/a" if value is None or math.isnan(value) else f"{value:z.{digits}f}"
 
 
-def interval(scores: Mapping[str, Any], key: str) -> str:
+def interval(scores: Mapping[str, float], key: str, digits: int = 1) -> str:
     """A value, with its 95% interval if it has one."""
-    low, high = number(scores.get(f"{key}_low")), number(scores.get(f"{key}_high"))
-    return number(scores[key]) + ("" if low == "n/a" else f" [{low}, {high}]")
+    value = number(scores[key], digits)
+    low = number(scores.get(f"{key}_low"), digits)
+    high = number(scores.get(f"{key}_high"), digits)
+    return value if low == "n/a" else f"{value} [{low}, {high}]"
+
+
+def count(how_many: int, noun: str) -> str:
+    """A number with its noun, as in 1 fit and 1,200 fits."""
+    return f"1 {noun}" if how_many == 1 else f"{how_many:,} {noun}s"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -28,24 +28,30 @@ import eval as metrics
 import llama_embed
 import silentread
 from silentread import Config
-from study import cache, cli, fits, literal, machine, simulate, text
+from study import cli, store, text
+from study.data import simulate
+from study.decoders import devices, fast, jobs, timing
+from test_silentread import mne_clean, permutation_score
 
 Work = Callable[[], object]
-SMALL_LLM = fits.PRESETS["quick"].llm
+SMALL_LLM = jobs.PRESETS["quick"].llm
 
 
 def training(ours: bool, count: int, transformer: bool) -> Work:
-    config, chosen = Config(transformer=transformer), machine.choose()
-    runs = machine.random_runs(config, count)
+    config, chosen = Config(transformer=transformer), devices.choose()
+    runs = timing.random_runs(config, count)
     if ours:  # this side also cuts its windows in each step
-        return machine.training_step(config, runs, chosen)
-    model = literal.Model(config, 4096).to(chosen.device)
+        return timing.training_step(config, runs, chosen)
+    model = silentread.Decoder(config).to(chosen.device)
     optimizer = torch.optim.AdamW(model.parameters(), config.lr, weight_decay=0.1)
     x = torch.cat([silentread.windows(run, config) for run in runs])
-    batch = x, silentread.included_trials(runs), torch.cat(list(map(silentread.targets, runs)))
+    included = silentread.included_trials(runs)
+    states = torch.cat([silentread.targets(run) for run in runs])
 
     def step() -> float:
-        loss = model.loss(*(part.to(chosen.device) for part in batch))
+        pred = model(x.to(chosen.device), included.to(chosen.device))
+        target = model.embed_target(states.to(chosen.device))
+        loss = silentread.clip_loss(pred, target, model.scale)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -55,7 +61,7 @@ def training(ours: bool, count: int, transformer: bool) -> Work:
 
 
 def embedding(ours: bool, count: int) -> Work:
-    runs, device = simulate.passages(None)[:count], machine.choose().device
+    runs, device = simulate.passages(None)[:count], devices.choose().device
     folder = llama_embed.fetch(SMALL_LLM, "config.json").parent  # so that neither side asks the hub
     llama_embed.embed(runs[:1], SMALL_LLM, [0])
     if ours:
@@ -83,20 +89,33 @@ def scoring(ours: bool, count: int) -> Work:
     pred = target + 10 * torch.randn(count, 256)
     if ours:
         return lambda: metrics.score(pred, target, words, run)
-    return lambda: literal.score(pred, target, cores, run, 1 / 0.07)
+    return lambda: permutation_score(pred, target, cores, run, 1 / 0.07)
 
 
 def probing(ours: bool, count: int) -> Work:
-    config = Config(transformer=True)
-    model: Any = (silentread.Decoder if ours else literal.Model)(config, 4096).eval()
-    features, included = torch.randn(550, 256), torch.arange(600)[None] % 12 != 5
-    probe = model.leave_one_out if ours else lambda *run: model.leave_out(*run, 16)
-    return torch.no_grad()(lambda: [probe(features, included) for _ in range(count)])
+    model = silentread.Decoder(Config(transformer=True)).eval()
+    features = torch.randn(550, 256)
+    included = torch.arange(600)[None] % 12 != 5
+    if ours:
+        fast.attach(model)
+
+    def predict(masked: np.ndarray) -> torch.Tensor:
+        return model.predict_masked(features, included, torch.from_numpy(masked))
+
+    @torch.no_grad()
+    def work() -> None:
+        for _ in range(count):
+            if ours:
+                model.leave_one_out(features, included)
+            else:
+                metrics.grouped_leave_one_out(predict, included[0].numpy().nonzero()[0])
+
+    return work
 
 
 def filtering(ours: bool, seconds: int) -> Work:
     eeg = simulate.noise(600 * seconds, np.random.default_rng(0)).astype(float)
-    return lambda: (dsi24.clean if ours else literal.mne_clean)(eeg, 600)
+    return lambda: (dsi24.clean if ours else mne_clean)(eeg, 600)
 
 
 def reading(ours: bool, seconds: int) -> Work:
@@ -119,7 +138,7 @@ def reading(ours: bool, seconds: int) -> Work:
     def peer() -> object:
         table = pandas.read_csv(Path(folder.name, "run.csv")).assign(Pz=0.0)
         ears = (table["A1"] + table["A2"]).to_numpy() / 2
-        return literal.mne_clean(table[list(dsi24.CHANNELS)].to_numpy().T - ears, 600)
+        return mne_clean(table[list(dsi24.CHANNELS)].to_numpy().T - ears, 600)
 
     return (
         (lambda: dsi24.clean(dsi24.read_csv(Path(folder.name, "run.csv")).eeg, 600))
@@ -130,7 +149,7 @@ def reading(ours: bool, seconds: int) -> Work:
 
 CASES: list[tuple[str, str, Callable[..., Work], tuple]] = [
     *(
-        ("training", f"{n} run{'s' * (n > 1)}{', transformer' * tf}", training, (n, tf))
+        ("training", f"{text.count(n, 'run')}{', transformer' if tf else ''}", training, (n, tf))
         for tf in (False, True)
         for n in (1, 4)
     ),
@@ -146,9 +165,9 @@ def measure(case: int, ours: bool) -> tuple[float, float]:
     """Seconds and peak GB, in the calling process."""
     *_, make, arguments = CASES[case]
     work = make(ours, *arguments)
-    first_s = machine.best_seconds(work, 1)
+    first_s = timing.best_seconds(work, 1)
     repeats = 1 if first_s > 25 else 2 if first_s > 10 else 4 if first_s > 1 else 9
-    best_s = min(first_s, machine.best_seconds(work, repeats))
+    best_s = min(first_s, timing.best_seconds(work, repeats))
     return best_s, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
@@ -168,7 +187,7 @@ def write_8b(folder: Path) -> None:
         names = [f"model.layers.{k}.{part}.weight" for part in llama_embed.PARTS]
         shards.append(dict(zip(names, block, strict=True)))
     for i, shard in enumerate(shards):
-        cache.save(folder / f"{i}.safetensors", shard)
+        store.save(folder / f"{i}.safetensors", shard)
     index = {name: f"{i}.safetensors" for i, shard in enumerate(shards) for name in shard}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
     config = dict(model_type="llama", hidden_size=d, num_attention_heads=32, num_hidden_layers=32)
@@ -193,7 +212,7 @@ def memory_8b() -> None:
 
 def main(names: list[str]) -> None:
     processor = torch.cpu.get_capabilities()["cpu_name"]
-    print(f"{processor}; {machine.choose()}; torch {torch.__version__}")
+    print(f"{processor}; {devices.choose()}; torch {torch.__version__}")
     rows = []
     for case, (name, size, *_) in enumerate(CASES):
         if names and name not in names:

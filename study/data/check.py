@@ -9,10 +9,11 @@ from tqdm import tqdm
 
 import dsi24
 from silentread import Config, Run
-from study import align, formats, recordings, text
-from study.formats import Signal
-from study.recordings import Data, Pair
-from study.words import Words
+from study import text
+from study.data import markers, prepare, signals
+from study.data.folder import Data, Pair
+from study.data.signals import Signal
+from study.data.words import Words
 
 HEADER = "recording, Hz, s, words, pulses, lost, flat or railed, hum, rejected".split(", ")
 FLAT_UV = 5  # a live electrode moves more than this in a second
@@ -53,7 +54,7 @@ def inspect(
     """A recording's row of the table, its problems, and its runs without their signal."""
     problems, words, runs = [], None, []
     try:
-        signal = formats.read_signal(pair.recording)
+        signal = signals.read_signal(pair.recording)
     except ValueError as error:
         return [pair.name, *"?" * (len(HEADER) - 1)], [str(error)], []
     try:
@@ -64,25 +65,27 @@ def inspect(
     count = str(len(words.word)) if words else "none"
     if words:
         try:
-            if unplaced := (np.isnan(align.onsets_s(signal, words)) & ~words.exclude).sum():
+            if unplaced := (np.isnan(markers.onsets_s(signal, words)) & ~words.exclude).sum():
                 count = f"{count} ({unplaced} with no pulse)"
         except ValueError as error:
             problems.append(f"{pair.name}: {error}")
             words = None
-    bad, hums = bad_sensors(signal, config), recordings.hum(signal)
+    bad, hums = bad_sensors(signal, config), prepare.hum(signal)
     for fault in dict.fromkeys(bad.values()):
         names = [name for name in bad if bad[name] == fault]
-        ear = " (an ear clip is part of every channel)" * any(n in dsi24.EARS for n in names)
+        ear = " (an ear clip is part of every channel)" if set(names) & set(dsi24.EARS) else ""
         problems.append(f"{pair.name}: {', '.join(names)} {fault}{ear}")
     mains = max(hums, key=hums.__getitem__)
     hum = f"{mains} Hz, {10 * np.log10(hums[mains]):.0f} dB" if hums[mains] > 3 else "none"
     if detect_mains:
-        config = replace(config, mains_hz=recordings.mains_hz([hums]))
+        config = replace(config, mains_hz=prepare.mains_hz([hums]))
     rejected = "?"
     try:
-        arrays, notes = recordings.prepare(signal, words or stand_in_words(signal, config), config)
+        recording = prepare.prepare(
+            pair.name, signal, words or stand_in_words(signal, config), config
+        )
         data.check_origin(pair, signal.simulated)
-        runs = recordings.cut_runs(pair.name, arrays, notes, config)
+        runs = prepare.cut_runs(recording, config)
         share = 1 - np.concatenate([run.included for run in runs]).mean()
         rejected = f"{share:.0%}"
         if share > 0.5:
@@ -105,7 +108,9 @@ def check(data: Data, config: Config, detect_mains: bool) -> int:
     rows = [[text.printable(cell) for cell in row] for row, _, _ in found]
     problems = [problem for _, some, _ in found for problem in some]
     runs = [run for _, _, some in found for run in some]
-    print(text.table(["simulated " * data.simulated + HEADER[0], *HEADER[1:]], rows) + "\n")
+    print(
+        text.table(["simulated recording", *HEADER[1:]] if data.simulated else HEADER, rows) + "\n"
+    )
     if len({row[HEADER.index("hum")][:2] for row in rows} & {"50", "60"}) == 2:
         problems.append(
             "some recordings hum at 50 Hz and some at 60, and a fit filters out only one"

@@ -6,8 +6,8 @@ import numpy as np
 
 import dsi24
 from silentread import Array
-from study.formats import Signal
-from study.words import Words
+from study.data.signals import Signal
+from study.data.words import Words
 
 
 def by_count(pulse_s: Array, words: list[str]) -> Array:

@@ -14,8 +14,8 @@ import numpy as np
 
 import dsi24
 from silentread import Array
-from study import cache
-from study.words import column_name
+from study import store
+from study.data.words import column_name
 
 MAX_BYTES = 8 * 10**9  # of one recording, on disk or unpacked
 SPLIT_FILES = (".vhdr", ".set", ".fif")  # their samples can lie in other files
@@ -209,7 +209,7 @@ def read_signal(path: Path) -> Signal:
 def signal_digest(path: Path) -> str:
     """A short name for a recording's content."""
     if path.suffix.lower() not in SPLIT_FILES:
-        return cache.file_digest(path)
+        return store.file_digest(path)
     s = read_signal(path)
-    arrays = map(cache.array_digest, (s.lost, s.marks_s, *s.sensors.values()))
-    return cache.digest(s.rate, s.rows, list(s.sensors), list(arrays))
+    arrays = map(store.array_digest, (s.lost, s.marks_s, *s.sensors.values()))
+    return store.digest(s.rate, s.rows, list(s.sensors), list(arrays))

@@ -17,8 +17,8 @@ from tqdm import tqdm
 import dsi24
 from eval import core
 from silentread import Array
-from study import cache
-from study.words import read_text, split_words
+from study import store
+from study.data.words import read_text, split_words
 
 RATE = 600
 STORIES = Path(__file__).parent / "stories"
@@ -193,7 +193,7 @@ def simulate(
             f"the text gives {len(texts)} runs of about 600 words, not {runs}; "
             "choose fewer runs, or a longer --text"
         )
-    with cache.whole(folder.resolve()) as partial:
+    with store.whole(folder.resolve()) as partial:
         partial.mkdir()
         for r, topic in enumerate(
             tqdm(topics(texts[:runs]), f"simulating ({signal})", delay=2, leave=False)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from tqdm import tqdm
 
 import llama_embed
 from silentread import Run
-from study import cache
-from study.machine import Machine
+from study import store
 
+CODE = store.code_digest("llama_embed.py")
 BATCH_RUNS = 32  # embedded together: this bounds memory, however many runs there are
 
 
@@ -20,39 +21,45 @@ def model_digest(llm: str) -> str:
     """A hub model goes by name, so that a prepared study needs no network."""
     if not Path(llm).is_dir():
         return llm
-    settings = [cache.file_digest(path) for path in sorted(Path(llm).glob("*.json"))]
+    settings = [store.file_digest(path) for path in sorted(Path(llm).glob("*.json"))]
     shards = [path.stat() for path in sorted(Path(llm).glob("*.safetensors"))]
-    return cache.digest(settings, [(shard.st_size, shard.st_mtime_ns) for shard in shards])
+    return store.digest(settings, [(shard.st_size, shard.st_mtime_ns) for shard in shards])
 
 
-def with_targets(
-    runs: Sequence[Run], llm: str, layer: int, folder: Path, machine: Machine
-) -> list[Run]:
-    exact = layer > 0 and machine.precision == "float32"  # otherwise either precision will do
-    how = model_digest(llm), layer, exact, cache.code_digest("llama_embed")
-    paths = [folder / "targets" / f"{cache.digest(run.words, how)}.safetensors" for run in runs]
-    if not all(path.exists() for path in paths):
-        with cache.lock(folder / "targets" / cache.digest(how)):
-            todo = [
-                (p, r.words)
-                for p, r in dict(zip(paths, runs, strict=True)).items()
-                if not p.exists()
-            ]
-            batches = [todo[i : i + BATCH_RUNS] for i in range(0, len(todo), BATCH_RUNS)]
-            with tqdm(
-                desc=f"embedding layer {layer}", total=layer * len(batches), delay=2, leave=False
-            ) as bar:
-                for batch in batches:
-                    texts = [words for _, words in batch]
-                    states = llama_embed.embed(
-                        texts,
-                        llm,
-                        [layer],
-                        device=machine.device,
-                        dtype=machine.dtype,
-                        on_block=bar.update,
-                    )[layer]
-                    for path, _ in batch:
-                        cache.save(path, {"targets": states.pop(0)})
-    mapped = (cache.load(path)[0]["targets"].numpy() for path in paths)
-    return [replace(run, targets=x) for run, x in zip(runs, mapped, strict=True)]
+@dataclass(frozen=True)
+class Embedder:
+    """Where and how hidden states are computed, and where they are kept."""
+
+    cache: Path
+    device: torch.device
+    dtype: torch.dtype
+    exact: bool  # float32 was asked for; otherwise states of either precision will do
+
+    def with_targets(self, runs: Sequence[Run], llm: str, layer: int) -> list[Run]:
+        how = store.digest(model_digest(llm), layer, self.exact and layer > 0, CODE)
+        folder = self.cache / "targets"
+        paths = [folder / f"{store.digest(run.words, how)}.safetensors" for run in runs]
+        if not all(path.exists() for path in paths):
+            with store.lock(folder / how):
+                texts = {path: run.words for path, run in zip(paths, runs, strict=True)}
+                missing = {path: words for path, words in texts.items() if not path.exists()}
+                self._embed(missing, llm, layer)
+        states = [store.load(path)[0]["targets"].numpy() for path in paths]
+        return [replace(run, targets=x) for run, x in zip(runs, states, strict=True)]
+
+    def _embed(self, texts: dict[Path, Sequence[str]], llm: str, layer: int) -> None:
+        paths = list(texts)
+        batches = [paths[i : i + BATCH_RUNS] for i in range(0, len(paths), BATCH_RUNS)]
+        blocks = layer * len(batches)
+        with tqdm(desc=f"embedding layer {layer}", total=blocks, delay=2, leave=False) as bar:
+            for batch in batches:
+                states = llama_embed.embed(
+                    [texts[path] for path in batch],
+                    llm,
+                    [layer],
+                    device=self.device,
+                    dtype=self.dtype,
+                    on_block=bar.update,
+                )[layer]
+                for path in batch:
+                    store.save(path, {"targets": states.pop(0)})

@@ -135,7 +135,7 @@ def from_rows(rows: Sequence[Mapping[str, str]], column: str, where: Sequence[st
         rows = list(once.values())
     words = ["" if row[column].lower() == "n/a" else row[column] for row in rows]
     if not words:
-        raise ValueError("it holds no words" + " that pass --where" * bool(where))
+        raise ValueError("it holds no words that pass --where" if where else "it holds no words")
     numbered = [word for word in words if word[-1:].isdigit()]
     labels = [word for word in numbered if re.search(r"_\d+_\d+$", word)]
     if labels or len(numbered) > len(words) / 2:

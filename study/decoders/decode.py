@@ -2,92 +2,120 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 import eval as metrics
 import llama_embed
 import silentread
-from silentread import Config, Decoder
-from study import cache, formats, recordings, text
-from study.machine import Machine
-from study.recordings import Data
-from study.targets import with_targets
+from silentread import Config, Decoder, Run
+from study.data import prepare, signals
+from study.data.folder import Data
+from study.data.words import Words, read_text, split_words
+from study.decoders import devices, fast, jobs, models, network
 from study.text import naming
-from study.words import Words, read_text, split_words
 
 MAX_CANDIDATES = 100_000
 
 
-def load_fit(folder: Path) -> tuple[Decoder, Config, bool]:
-    """The model, its settings, and whether it learned from simulated EEG."""
-    if not (path := folder / "model.safetensors").exists():
-        raise ValueError(f"{folder} holds no model.safetensors; name the folder of one fit")
-    weights, notes = cache.load(path)
-    config = Config(**notes["config"])
-    model = Decoder(config, weights["target_projection.weight"].shape[1])
-    model.load_state_dict(weights)
-    return model.eval(), config, notes["simulated"]
+class Decoded(NamedTuple):
+    """A row for each word of a recording."""
+
+    shown: list[str]  # "" where the recording has no words file
+    best: list[list[str]]  # up to ten core words, the best first; none if the word is excluded
+    simulated: bool  # the fit's EEG or the recording's
 
 
-def candidates(path: Path, config: Config) -> tuple[list[str], torch.Tensor]:
+class Candidates(NamedTuple):
+    words: Sequence[str]
+    states: Tensor  # their targets
+
+
+def listed_candidates(path: Path, config: Config) -> Candidates:
     """A list's distinct words, with the layer-0 target that each has in mid-sentence."""
     if config.layer:
         raise ValueError(
             f"--words needs a layer-0 fit: layer {config.layer} depends on the text before a word"
         )
-    shown = split_words(read_text(path).replace(",", " ").replace(";", " "))
-    words = list(
-        {metrics.core(word): word for word in reversed(shown) if metrics.core(word)}.values()
-    )
+    first_form: dict[str, str] = {}
+    for word in split_words(read_text(path).replace(",", " ").replace(";", " ")):
+        first_form.setdefault(metrics.core(word), word)
+    first_form.pop("", None)
+    words = list(first_form.values())
     if not 1 < len(words) <= MAX_CANDIDATES:
         raise ValueError(f"{path} has {len(words)} distinct words; give 2 to {MAX_CANDIDATES:,}")
-    return words, llama_embed.embed([["the", *words]], config.llm, [0])[0][0][1:]
+    (states,) = llama_embed.embed([["the", *words]], config.llm, [0])[0]
+    return Candidates(words, states[1:])
 
 
-def decode(
-    folder: Path, data: Data, word_list: Path | None, machine: Machine
-) -> Iterator[list[str]]:
-    """A header, then a row for each word. The recording gets the fit's own preprocessing."""
-    if data.place.is_dir():
-        raise ValueError(f"{data.place} is a folder; name one recording")
-    model, config, simulated = load_fit(folder)
-    model, (pair,) = model.to(machine.device), data.pairs
-    listed = candidates(word_list, config) if word_list else None
-    signal = formats.read_signal(pair.recording)
-    if known := bool(pair.words or signal.rows or not listed):
-        words = data.words(pair, signal)
-    elif count := len(signal.marks_s):
-        onset_s = None if signal.idles_high else signal.marks_s
-        words = Words(["unknown"] * count, np.zeros(count, bool), onset=onset_s)
-    else:
-        raise ValueError(f"{pair.recording} has neither a words file nor trigger pulses")
+def read_runs(data: Data, config: Config, need_words: bool) -> tuple[list[Run], bool, bool]:
+    """One recording's runs, whether its words are known, and whether it is simulated."""
+    (pair,) = data.pairs
+    signal = signals.read_signal(pair.recording)
     if signal.epoch_samples and signal.rate != config.rate_hz:
         raise ValueError(
             f"{pair.recording} has epochs at {signal.rate:g} Hz, not the fit's {config.rate_hz:g}"
         )
+    known = bool(pair.words or signal.rows or need_words)
+    count = len(signal.marks_s)
+    if known:
+        words = data.words(pair, signal)
+    elif count:
+        onset_s = None if signal.idles_high else signal.marks_s
+        words = Words(["unknown"] * count, np.zeros(count, bool), onset=onset_s)
+    else:
+        raise ValueError(f"{pair.recording} has neither a words file nor trigger pulses")
     with naming(pair.recording):
-        arrays, notes = recordings.prepare(signal, words, config)
-    runs = recordings.cut_runs(pair.name, arrays, notes, config)
-    runs = with_targets(runs, config.llm, config.layer, data.cache, machine)
+        recording = prepare.prepare(pair.name, signal, words, config)
+    return prepare.cut_runs(recording, config), known, bool(signal.simulated)
 
-    mark = " (simulated)" * bool(simulated or signal.simulated)
-    yield [f"trial{mark}", "shown", "status", *(f"best {k + 1}" for k in range(metrics.TOP))]
-    trial = 0
-    for run in runs:
-        names, states = listed or (run.words, torch.as_tensor(run.targets))
-        cores = np.array([metrics.core(word) for word in names])
-        best: list[np.ndarray] = []
-        if run.included.any():
-            out = silentread.Evaluation(model, [run], config, machine.dtype)
-            with torch.no_grad():
-                target = model.embed_target(states[cores != ""].to(machine.device)).cpu()
-            vocabulary, word = np.unique(cores[cores != ""], return_inverse=True)
-            best = list(vocabulary[metrics.top_words(out.pred, target, word, out.scale)])
-        for shown, included in zip(run.words, run.included, strict=True):
-            trial += 1
-            guess = ["decoded", *best.pop(0)] if included else ["excluded"]
-            yield [str(trial), *map(text.cell, [shown if known else "", *guess])]
+
+@torch.no_grad()
+def best_words(
+    model: Decoder, run: Run, config: Config, dtype: torch.dtype, candidates: Candidates
+) -> list[list[str]]:
+    """§2.8's ranking, for each word of a run."""
+    best: list[list[str]] = [[] for _ in run.words]
+    if not run.included.any():
+        return best
+    out = silentread.Evaluation(model, [run], config, dtype)
+    cores = np.array([metrics.core(word) for word in candidates.words])
+    target = model.embed_target(candidates.states[cores != ""].to(out.device)).cpu()
+    vocabulary, word = np.unique(cores[cores != ""], return_inverse=True)
+    ranked = metrics.top_words(out.pred, target, word, out.scale)
+    for position, numbers in zip(out.position, ranked, strict=True):
+        best[position] = vocabulary[numbers].tolist()
+    return best
+
+
+def decode(
+    folder: Path,
+    recording: Path,
+    word_list: Path | None,
+    device: str | None = None,
+    precision: str = "auto",
+    **options: Any,
+) -> Decoded:
+    """The recording gets the fit's own preprocessing."""
+    if recording.is_dir():
+        raise ValueError(f"{recording} is a folder; name one recording")
+    if not (folder / network.MODEL).exists():
+        raise ValueError(f"{folder} holds no {network.MODEL}; name the folder of one fit")
+    machine = devices.choose(device, precision)
+    data = jobs.make_data(recording, **options)
+    model, config, simulated_fit = models.load_model(folder / network.MODEL)
+    fast.attach(model.to(machine.device))
+    listed = listed_candidates(word_list, config) if word_list else None
+    runs, known, simulated = read_runs(data, config, need_words=listed is None)
+
+    decoded = Decoded(shown=[], best=[], simulated=simulated_fit or simulated)
+    for run in jobs.embedder(data, machine).with_targets(runs, config.llm, config.layer):
+        candidates = listed or Candidates(run.words, torch.as_tensor(run.targets))
+        decoded.shown.extend(word if known else "" for word in run.words)
+        decoded.best.extend(best_words(model, run, config, machine.dtype, candidates))
+    return decoded

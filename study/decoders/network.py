@@ -1,219 +1,108 @@
-"""One fit, from a data folder to its stored result."""
+"""One job in one folder: reuse its result, resume it, or fit it, and never overwrite another."""
 
 from __future__ import annotations
 
-import json
-import math
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
-import eval as metrics
 import silentread
-from silentread import Checkpoint, Config, Run
-from study import audit, cache, linear
-from study.machine import Machine
-from study.recordings import Data
-from study.targets import model_digest, with_targets
+from silentread import Checkpoint, Config, Fit, Run
+from study import store
+from study.decoders import models, training
+from study.decoders.jobs import Job
+from study.decoders.results import Cell, Result, read_result, write_result
 
-Result = dict[str, Any]
-CODE = ("silentread", "eval", "llama_embed", "study/linear")
-PRESETS = {
-    "paper": Config(),
-    "quick": Config(
-        llm="HuggingFaceTB/SmolLM2-135M",
-        rate_hz=200.0,
-        width=8,
-        head=128,
-        dim=64,
-        transformer_layers=2,
-        transformer_heads=4,
-        batch_runs=2,
-        lr=3e-3,
-        epochs=12,
-    ),
-}
+RESULT = "result.json"
+MODEL = "model.safetensors"
+PREDICTIONS = "predictions.npz"
+CHECKPOINT = "checkpoint.safetensors"
 
 
-@dataclass(frozen=True)
-class Job:
-    data: Data
-    config: Config
-    preset: str
-    machine: Machine
-    experiment: str = "fit"  # or "sweep1", "sweep2", "sweep3", "impostor"
-    study: str | None = None  # for an impostor, the key of the data that it stands beside
-
-    @property
-    def key(self) -> str:
-        """Changes with the data, the settings and the method's code."""
-        settings = asdict(replace(self.config, llm=model_digest(self.config.llm)))
-        how = self.preset, self.machine.precision, self.experiment, self.study
-        return cache.digest(self.data.key, settings, how, cache.code_digest(*CODE))
-
-    def runs(self) -> tuple[list[Run], list[Run]]:
-        """Training and validation runs, with targets. Bad data are refused before embedding."""
-        config = self.config
-        train, val = self.data.split(self.data.runs(config), config)
-        both = with_targets(train + val, config.llm, config.layer, self.data.cache, self.machine)
-        return both[: len(train)], both[len(train) :]
-
-
-def to_json(value: Any) -> str:
-    """Strict JSON, in which a value that the data cannot give is null."""
-    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=1) + "\n"
-
-
-def read_scores(stored: Result) -> Result:
-    return {key: math.nan if value is None else value for key, value in stored.items()}
-
-
-def read_result(path: Path) -> Result:
-    try:
-        result = json.loads(path.read_text("utf-8"))
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
-    cache.check_format(path, result.get("format") if isinstance(result, dict) else None)
-    return read_scores(result)
-
-
-def save_checkpoint(path: Path, key: str, state: Checkpoint) -> None:
-    parts = {"last": state.last, "best": state.best} | {str(i): m for i, m in state.moments.items()}
-    flat = {f"{part}/{name}": x for part, tensors in parts.items() for name, x in tensors.items()}
-    cache.save(path, flat, key=key, history=state.history)
-
-
-def load_checkpoint(path: Path) -> tuple[str, Checkpoint]:
-    flat, notes = cache.load(path)
-    parts: dict[str, Any] = {}
-    for name, x in flat.items():
-        parts.setdefault(name.split("/")[0], {})[name.split("/")[1]] = x.clone()
-    last, best = parts.pop("last"), parts.pop("best")
-    return notes["key"], Checkpoint(
-        last, best, {int(i): m for i, m in parts.items()}, notes["history"]
-    )
-
-
-def trial_labels(val: Sequence[Run]) -> dict[str, Any]:
-    """What `score` needs beside the words: each trial's previous word and, if known, its group."""
-    rows = [(run, i) for run in val for i in np.flatnonzero(run.included).tolist()]
-    labels: dict[str, Any] = {"previous": [run.words[i - 1] if i else "" for run, i in rows]}
-    if all(run.group is not None for run in val):
-        labels["group"] = metrics.codes([run.group for run, _ in rows])
-    return labels
-
-
-def train_and_score(
-    job: Job, folder: Path, resume: Checkpoint | None, keep: bool, title: str
-) -> Result:
-    start, key, machine = time.perf_counter(), job.key, job.machine
-    train, val = job.runs()
-    config, labels = replace(job.config, rate_hz=val[0].rate_hz), trial_labels(val)
+def _train(
+    job: Job, train: Sequence[Run], val: Sequence[Run], config: Config, folder: Path, title: str
+) -> Fit:
+    """With a progress bar, and a checkpoint after each epoch. It goes on from the last one."""
+    checkpoint = folder / CHECKPOINT
+    resume = models.load_checkpoint(checkpoint)[1] if checkpoint.exists() else None
     steps = silentread.steps_per_epoch(len(train), config)
     done = steps * (len(resume.history) - 1) if resume else 0
+    key = job.key
     with tqdm(desc=title, total=steps * config.epochs, initial=done, leave=False) as bar:
 
         def on_epoch(state: Checkpoint) -> None:
-            save_checkpoint(folder / "checkpoint.safetensors", key, state)
-            bar.set_postfix_str(
-                f"within-run {state.history[-1]['within_run']:.1f} pp", refresh=False
-            )
+            models.save_checkpoint(checkpoint, key, state)
+            gain = state.history[-1]["within_run"]
+            bar.set_postfix_str(f"within-run {gain:.1f} pp", refresh=False)
 
-        by_run = partial(metrics.score_by_run, seed=config.seed, **labels)
-        model, epoch, history = silentread.fit(
-            train,
-            val,
-            config,
-            by_run,
-            device=machine.device,
-            dtype=machine.dtype,
-            resume=resume,
-            on_epoch=on_epoch,
-            on_step=bar.update,
-        )
-
-    out = silentread.Evaluation(model, val, config, machine.dtype)
-    trials = out.target, out.words, out.run, out.scale, config.seed
-    result: Result = metrics.score(out.pred, *trials, **labels)
-    result |= metrics.probes(
-        out.predict, *trials, labels.get("group"), out.position, out.leave_one_out()
-    )
-    result |= metrics.selection_free(history[1:])
-    baseline = linear.cca(train, val, config, machine.device)
-    simulated = job.data.simulated
-    result |= {
-        "verdict": audit.fit_verdict(result),
-        "linear": metrics.score(*baseline, out.words, out.run, seed=config.seed, **labels),
-        "format": cache.FORMAT,
-        "simulated": simulated,
-        "preset": job.preset,
-        "experiment": job.experiment,
-        "title": title,
-        "config": asdict(config),
-        "epoch": epoch,
-        "presented": sum(len(run.words) for run in train + val),
-        "included": sum(int(run.included.sum()) for run in train + val),
-        "train_trials": sum(int(run.included.sum()) for run in train),
-        "validation_read_training_text": silentread.shares_text(train, val),
-        "key": key,
-        "study": job.study or job.data.key,
-        "code": cache.code_digest(*CODE),
-        "versions": {name: version(name) for name in ("silentread", "torch", "numpy", "scipy")},
-        "precision": str(machine.dtype).removeprefix("torch."),
-        "device": str(machine),
-        "seconds": time.perf_counter() - start,
-        "finished": time.time(),
-        # `score` orders runs by group first, and the lists below and in the history follow it.
-        "validation_runs": [
-            run.name for run in sorted(val, key=lambda run: "group" in labels and run.group or "")
-        ],
-        "selection_free_by_run": metrics.cross_select(history[1:])["selection_free"].tolist(),
-        "history": history,
-    }
-    if keep:
-        notes = {"config": result["config"], "preset": job.preset, "simulated": simulated}
-        cache.save(
-            folder / "model.safetensors",
-            {k: x.cpu() for k, x in model.state_dict().items()},
-            **notes,
-        )
-        arrays = {
-            "pred": out.pred,
-            "target": out.target,
-            "words": out.words,
-            "run": out.run,
-            **labels,
-        }
-        with cache.whole(folder / "predictions.npz") as path:
-            np.savez(path, scale=out.scale, simulated=simulated, format=cache.FORMAT, **arrays)
-    return result
+        return training.train_network(train, val, config, job.machine, resume, on_epoch, bar.update)
 
 
-def run(job: Job, folder: Path, keep: bool = True, title: str = "fit") -> tuple[Result, bool]:
-    """The job's result, and whether it is new. A killed fit goes on from its last epoch."""
-    path, checkpoint = folder / "result.json", folder / "checkpoint.safetensors"
+def _fit(job: Job, folder: Path, keep_model: bool, title: str) -> Result:
+    start = time.perf_counter()
     key = job.key
-    with cache.lock(path):
-        stored, resume = key, None
-        if path.exists():
-            stored = read_result(path)["key"]
-        elif checkpoint.exists():
-            stored, resume = load_checkpoint(checkpoint)
-        elif any((folder / name).exists() for name in ("model.safetensors", "predictions.npz")):
-            stored = "another program's"
-        if stored != key:
+    train, val = job.runs()
+    rate_hz = val[0].rate_hz or job.config.rate_hz  # cut epochs keep their own
+    config = replace(job.config, rate_hz=rate_hz)
+    fit = _train(job, train, val, config, folder, title)
+    scored = training.score_fit(fit, train, val, config, job.machine)
+    if keep_model:
+        models.save_model(folder / MODEL, fit.model, config, job.preset, job.data.simulated)
+        replace(scored.predictions, simulated=job.data.simulated).save(folder / PREDICTIONS)
+    return Result(
+        scores=scored.scores,
+        verdict=scored.verdict,
+        linear=scored.linear,
+        format=store.FORMAT,
+        simulated=job.data.simulated,
+        preset=job.preset,
+        experiment=job.experiment,
+        title=title,
+        config=config,
+        epoch=fit.epoch,
+        presented=sum(len(run.words) for run in train + val),
+        included=sum(int(run.included.sum()) for run in train + val),
+        train_trials=sum(int(run.included.sum()) for run in train),
+        validation_read_training_text=silentread.shares_text(train, val),
+        key=key,
+        study=job.study or job.data.key,
+        code=training.CODE,
+        versions={name: version(name) for name in ("silentread", "torch", "numpy", "scipy")},
+        precision=job.machine.dtype_name,
+        device=str(job.machine),
+        seconds=time.perf_counter() - start,
+        finished=time.time(),
+        validation_runs=scored.validation_runs,
+        selection_free_by_run=scored.selection_free_by_run,
+        history=fit.history,
+    )
+
+
+def _holds_another_fit(folder: Path, key: str) -> bool:
+    if (folder / RESULT).exists():
+        return read_result(folder / RESULT).key != key
+    if (folder / CHECKPOINT).exists():
+        return models.load_checkpoint(folder / CHECKPOINT)[0] != key
+    return (folder / MODEL).exists() or (folder / PREDICTIONS).exists()  # another program's
+
+
+def run(
+    job: Job, folder: Path, keep_model: bool = True, title: str | None = None
+) -> tuple[Result, bool]:
+    """The job's result, and whether it is new. A result that is stored is never fitted again."""
+    path = folder / RESULT
+    with store.lock(path):
+        if _holds_another_fit(folder, job.key):
             raise ValueError(
                 f"{folder} holds a fit with other data, settings or code, and fits are never "
                 "overwritten; choose another --out, or delete it"
             )
-        if new := not path.exists() or (keep and not (folder / "model.safetensors").exists()):
-            cache.write_text(path, to_json(train_and_score(job, folder, resume, keep, title)))
-        checkpoint.unlink(missing_ok=True)
-    return read_result(path), new
+        is_new = not path.exists()
+        if is_new:
+            write_result(path, _fit(job, folder, keep_model, title or str(Cell.of(job.config))))
+        (folder / CHECKPOINT).unlink(missing_ok=True)
+    return read_result(path), is_new

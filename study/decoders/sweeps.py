@@ -6,19 +6,21 @@ import csv
 import io
 import itertools
 import sys
+import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from silentread import CHANNELS, SAME_ISI_S, Config
-from study import cache, fits, machine, text
-from study.fits import Job, Result
+from study import store, text
+from study.decoders import devices, network, results, timing
+from study.decoders.jobs import Job, make_job, setting
+from study.decoders.results import NO_VISUAL, Result, find_results
 
-NO_VISUAL = tuple(name for name in CHANNELS if name not in ("O1", "O2", "T5", "T6"))
-FULL, CUT = "all 19", "no O1/O2/T5/T6"  # the two channel sets, in words
+Jobs = Mapping[str, Job]  # by title
 BOTH = (False, True)
 TENTHS = tuple(k / 10 for k in range(1, 11))
 GRIDS: dict[int, list[dict[str, tuple]]] = {  # each arm is fully crossed
@@ -56,99 +58,96 @@ FACTORS = tuple(dict.fromkeys(name for arms in GRIDS.values() for arm in arms fo
 def grid(sweep: int, base: Config, given: Mapping[str, Sequence[Any]]) -> list[Config]:
     """A sweep's fits. `given` replaces a factor's levels, or crosses another setting."""
     arms = GRIDS[sweep]
-    for name, levels in given.items():  # a level that only one arm has picks that arm
-        picked = [{**arm, name: tuple(x for x in arm.get(name, ()) if x in levels)} for arm in arms]
-        if {x for arm in picked for x in arm[name]} == set(levels):
-            arms = [arm for arm in picked if arm[name]]
+    for name, levels in given.items():
+        own_levels = [tuple(x for x in arm.get(name, ()) if x in levels) for arm in arms]
+        if set().union(*own_levels) == set(levels):  # a level that only one arm has picks that arm
+            arms = [arm | {name: own} for arm, own in zip(arms, own_levels, strict=True) if own]
         else:
-            arms = [{**arm, name: tuple(levels)} for arm in arms]
-    rows = (zip(arm, row, strict=True) for arm in arms for row in itertools.product(*arm.values()))
-    return list(dict.fromkeys(replace(base, **dict(row)) for row in rows))
+            arms = [arm | {name: tuple(levels)} for arm in arms]
+    configs = [
+        replace(base, **dict(zip(arm, row, strict=True)))
+        for arm in arms
+        for row in itertools.product(*arm.values())
+    ]
+    return list(dict.fromkeys(configs))
 
 
-def level(config: Mapping[str, Any], factor: str) -> str:
-    """A setting's value in words. A "cell" is the layer and the transformer together."""
-    if factor == "cell":
-        return f"L{config['layer']}, {'TF' if config['transformer'] else 'no TF'}"
-    value = config[factor]
-    if factor == "channels":
-        named = {CHANNELS: FULL, NO_VISUAL: CUT}
-        return named.get(tuple(value), text.printable(" ".join(value)))
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, float):
-        return f"{value:g}"
-    return "both" if value is None else text.printable(value)
-
-
-def title(config: Config, base: Config) -> str:
-    """A fit's cell, and whatever else sets it apart from `base`."""
-    own, usual = asdict(config), asdict(base)
-    changed = [k for k in own if own[k] != usual[k] and k not in ("layer", "transformer")]
-    return ", ".join([level(own, "cell"), *(f"{k} {level(own, k)}" for k in changed)])
+def make_jobs(sweep: int, place: Path, **options: Any) -> Jobs:
+    """A sweep's jobs. Each option that is a setting is a list of its levels."""
+    given = {f.name: options.pop(f.name) for f in fields(Config) if f.name in options}
+    fixed = {name: levels[0] for name, levels in given.items() if len(levels) == 1}
+    job = make_job(place, **options, **fixed)
+    levels = {name: [setting(name, x, job.data) for x in given[name]] for name in given}
+    return {
+        results.title(config, job.config): replace(job, config=config, experiment=f"sweep{sweep}")
+        for config in grid(sweep, job.config, levels)
+    }
 
 
 def folder(out: Path, job: Job) -> Path:
     """Named by the job's key, so that changed data or settings never find an old result."""
-    cell = f"L{job.config.layer}{'-TF' * job.config.transformer}"
+    cell = f"L{job.config.layer}-TF" if job.config.transformer else f"L{job.config.layer}"
     return out / job.experiment / f"{cell}-{job.key}"
 
 
-def unfinished(jobs: Mapping[str, Job], out: Path) -> dict[str, Job]:
-    return {k: job for k, job in jobs.items() if not (folder(out, job) / "result.json").exists()}
+def unfinished(jobs: Jobs, out: Path) -> dict[str, Job]:
+    return {
+        title: job
+        for title, job in jobs.items()
+        if not (folder(out, job) / network.RESULT).exists()
+    }
 
 
-def run_all(jobs: Mapping[str, Job], out: Path, keep: bool) -> tuple[list[Result], int]:
-    """The results of jobs by title, and how many failed."""
-    results, failed = [], 0
-    for name, job in jobs.items():
+def run_all(jobs: Jobs, out: Path, keep_models: bool) -> tuple[list[Result], int]:
+    """The jobs' results, and how many failed."""
+    done = []
+    for title, job in jobs.items():
         try:
-            result, new = fits.run(job, folder(out, job), keep, name)
+            result, is_new = network.run(job, folder(out, job), keep_models, title)
         except Exception as error:  # out of memory, say: the other fits may be fine
-            print(
-                f"failed  {name}: {text.printable(error) or type(error).__name__}", file=sys.stderr
-            )
-            failed += 1
+            if not text.is_refusal(error) and not isinstance(error, OSError):
+                traceback.print_exc()
+            print(f"failed  {title}: {text.printable(error)}", file=sys.stderr)
             continue
-        results.append(result)
-        gain = f"within-run {result['within_run']:.1f} pp" + ", simulated" * result["simulated"]
-        print(f"{'fitted' if new else 'reused'}  {name}: {gain}", flush=True)
-    return results, failed
+        done.append(result)
+        status = "fitted" if is_new else "reused"
+        origin = ", simulated" if result.simulated else ""
+        gain = result.scores["within_run"]
+        print(f"{status}  {title}: within-run {gain:.1f} pp{origin}", flush=True)
+    return done, len(jobs) - len(done)
 
 
 def estimate(jobs: Sequence[Job]) -> str:
     """How long the jobs will take. It reads the words, and filters and embeds nothing."""
-    tables = [jobs[0].data.words(pair) for pair in jobs[0].data.pairs]
+    data = jobs[0].data
+    tables = [data.words(pair) for pair in data.pairs]
 
     def words(isi_s: float | None) -> int:
         if isi_s is None:
             return sum(len(table.word) for table in tables)
-        return sum(
-            int(np.sum(np.abs(t.isi - isi_s) < SAME_ISI_S)) for t in tables if t.isi is not None
-        )
+        timed = [table.isi for table in tables if table.isi is not None]
+        return sum(int(np.sum(np.abs(isi - isi_s) < SAME_ISI_S)) for isi in timed)
 
-    return machine.estimate([(j.config, words(j.config.isi_s)) for j in jobs], jobs[0].machine)
-
-
-def find_results(out: Path) -> dict[Path, Result]:
-    return {path.parent: fits.read_result(path) for path in sorted(out.rglob("result.json"))}
+    return timing.estimate([(job.config, words(job.config.isi_s)) for job in jobs], jobs[0].machine)
 
 
 def gather(out: Path) -> Path:
     """Every result below `out`, a row each, in results.csv."""
-    with cache.lock(path := out / "results.csv"):
+    path = out / "results.csv"
+    with store.lock(path):
         rows = []
         for place, result in find_results(out).items():
-            row = {"folder": place.relative_to(out).as_posix(), **result["config"], **result}
-            row |= {f"linear_{key}": value for key, value in result["linear"].items()}
-            row["channels"] = " ".join(row["channels"])
-            flat = {k: x for k, x in row.items() if not isinstance(x, list | dict)}
-            rows.append({k: text.cell(x) if isinstance(x, str) else x for k, x in flat.items()})
+            row = {"folder": place.relative_to(out).as_posix(), **asdict(result.config)}
+            row["channels"] = " ".join(result.config.channels)
+            row |= result.scores
+            row |= {key: x for key, x in vars(result).items() if isinstance(x, str | int | float)}
+            row |= {f"linear_{key}": x for key, x in result.linear.items()}
+            rows.append({key: text.cell(x) if isinstance(x, str) else x for key, x in row.items()})
         buffer = io.StringIO()
-        writer = csv.DictWriter(buffer, list({key: None for row in rows for key in row}))
+        writer = csv.DictWriter(buffer, list(dict.fromkeys(key for row in rows for key in row)))
         writer.writeheader()
         writer.writerows(rows)
-        cache.write_text(path, buffer.getvalue())
+        store.write_text(path, buffer.getvalue())
     return path
 
 
@@ -160,24 +159,34 @@ def prepare(jobs: Sequence[Job]) -> None:
         others = frozenset(c.channels) - set(CHANNELS)
         needs.setdefault((c.rate_hz, c.mains_hz, c.zero_phase, others, c.llm, c.layer), job)
     for job in needs.values():  # with the loosest settings, so that every run gets its targets
-        loose = replace(job.config, isi_s=None, train_fraction=1.0, lock="onset", shift_s=0.0)
-        replace(job, config=replace(loose, baseline=False)).runs()
+        loose = replace(
+            job.config, isi_s=None, train_fraction=1.0, lock="onset", shift_s=0.0, baseline=False
+        )
+        replace(job, config=loose).runs()
 
 
-def sweep(jobs: Mapping[str, Job], out: Path, keep: bool, dry_run: bool, prepare_only: bool) -> int:
-    """Run this worker's share of a sweep. Returns how many fits failed."""
+def list_jobs(jobs: Jobs, out: Path) -> None:
     todo = unfinished(jobs, out)
-    if dry_run:
-        print("\n".join(f"{'to do' if name in todo else 'done '}  {name}" for name in jobs))
-        cost = f": {estimate(list(todo.values()))}" if todo else ""
-        print(f"{len(jobs)} fits, {len(todo)} to do{cost}.")
-        return 0
-    prepare(list((jobs if prepare_only else todo).values()))
-    if prepare_only:
-        print(f"Signals and targets for {len(jobs)} fits are in the cache.")
-        return 0
-    worker, workers = machine.share()
-    _, failed = run_all(dict(list(jobs.items())[worker::workers]), out, keep)
+    for title in jobs:
+        print(f"{'to do' if title in todo else 'done '}  {title}")
+    cost = f": {estimate(list(todo.values()))}" if todo else ""
+    print(f"{len(jobs)} fits, {len(todo)} to do{cost}.")
+
+
+def sweep(jobs: Jobs, out: Path, keep_models: bool) -> int:
+    """Run this worker's share of a sweep. Returns how many fits failed."""
+    prepare(list(unfinished(jobs, out).values()))
+    worker, workers = devices.share()
+    own = dict(list(jobs.items())[worker::workers])
+    _, failed = run_all(own, out, keep_models)
+    if keep_models:
+        done = [job for job in own.values() if (folder(out, job) / network.RESULT).exists()]
+        without = sum(not (folder(out, job) / network.MODEL).exists() for job in done)
+        if without:
+            print(
+                f"No model was kept for {text.count(without, 'finished fit')}. To fit one again, "
+                "delete its folder or choose another --out."
+            )
     left = f"{len(unfinished(jobs, out))} of {len(jobs)} fits are unfinished"
     print(f"Worker {worker + 1} of {workers} is done; {left}. See {text.printable(gather(out))}")
     return failed

@@ -1,0 +1,235 @@
+"""§2.4 for one recording: filter it once, then cut runs from that for any window and channels."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from scipy.signal import welch
+
+import dsi24
+import silentread
+from silentread import Array, Config, Run
+from study import store
+from study.data import markers
+from study.data.signals import Signal
+from study.data.words import Words
+
+RUN_WORDS = 600  # §2.2
+CLEAR_HUM = 3  # times the power beside the mains frequency
+
+
+# Which mains frequency to filter out
+
+
+def hum(signal: Signal) -> dict[str, float]:
+    """Power at 50 and 60 Hz over the power beside them, in the median channel."""
+    if signal.epoch_samples or signal.rate < 140 or len(signal.lost) < 2 * signal.rate:
+        return {"50": 1.0, "60": 1.0}
+    minute = np.nan_to_num([x[: round(60 * signal.rate)] for x in signal.eeg.values()])
+    hz, power = welch(minute, signal.rate, nperseg=round(signal.rate))
+    ratios = {}
+    for mains in (50, 60):
+        away_hz = np.abs(hz - mains)
+        beside = np.median(power[:, (away_hz > 2.5) & (away_hz < 6.5)], axis=1) + 1e-30
+        ratios[str(mains)] = float(np.median(power[:, away_hz.argmin()] / beside))
+    return ratios
+
+
+def mains_hz(hums: list[dict[str, float]]) -> float:
+    """The paper's 50 Hz, unless the data clearly hum at 60. Headers are unreliable."""
+    at_50 = float(np.median([ratios["50"] for ratios in hums]))
+    at_60 = float(np.median([ratios["60"] for ratios in hums]))
+    return 60.0 if at_60 > CLEAR_HUM * max(at_50, 1) else 50.0
+
+
+# Filtering
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """A filtered recording and its words. C channels, S samples, L words."""
+
+    name: str
+    rate_hz: float
+    channels: list[str]
+    eeg: Array  # (C, S) µV
+    lost: Array  # (S,) bool
+    broken: Array  # (C,) bool: the channel had NaN or infinite values, and is zero here
+    spread_uv: Array  # (C,) standard deviation
+    epoch_samples: int  # from one cut epoch to the next; 0 if continuous
+    simulated: str | None
+    words: list[str]  # (L,)
+    groups: list[str] | None  # (L,)
+    exclude: Array  # (L,) bool, from the words file
+    onset_s: Array  # (L,) NaN where it is unknown, as in the next two
+    duration_s: Array
+    isi_s: Array
+
+    def save(self, path: Path) -> None:
+        arrays = {key: x for key, x in vars(self).items() if isinstance(x, np.ndarray)}
+        notes = {key: x for key, x in vars(self).items() if key not in (*arrays, "name")}
+        store.save(path, arrays, **notes)
+
+    @classmethod
+    def load(cls, path: Path, name: str) -> Prepared:
+        tensors, notes = store.load(path)
+        del notes["format"]
+        return cls(name=name, **notes | {key: x.numpy() for key, x in tensors.items()})
+
+
+def _resample_lost(lost: Array, rate: float, new_rate: float, new_length: int) -> Array:
+    """A sample at the new rate is lost if any old sample that it covers was."""
+    borders = (np.arange(new_length + 1) - 0.5) * rate / new_rate + 0.5  # in old samples
+    first = np.floor(borders[:-1]).astype(int).clip(0, len(lost))
+    end = np.ceil(borders[1:]).astype(int).clip(0, len(lost))
+    lost_before = np.r_[0, lost.cumsum()]
+    return lost_before[end] > lost_before[first]
+
+
+def prepare(name: str, signal: Signal, words: Words, config: Config) -> Prepared:
+    """§2.4: place the words, filter and resample. Cut epochs count as filtered already."""
+    onset_s = markers.onsets_s(signal, words)
+    channels = [channel for channel in signal.eeg if channel in dsi24.CHANNELS + config.channels]
+    eeg = np.array([signal.eeg[channel] for channel in channels])
+    eeg = eeg.reshape(len(channels), len(signal.lost))
+    broken = ~np.isfinite(eeg).all(axis=1)
+    eeg[broken] = 0
+
+    rate_hz = signal.rate
+    lost = signal.lost
+    if channels and not signal.epoch_samples:
+        rate_hz = config.rate_hz
+        eeg = dsi24.clean(eeg, signal.rate, config.mains_hz, config.zero_phase)
+        eeg = dsi24.resample(eeg, signal.rate, rate_hz)
+        lost = _resample_lost(lost, signal.rate, rate_hz, eeg.shape[1])
+
+    def or_unknown(seconds: Array | None) -> Array:
+        return np.full(len(onset_s), np.nan) if seconds is None else seconds
+
+    return Prepared(
+        name=name,
+        rate_hz=rate_hz,
+        channels=channels,
+        eeg=eeg.astype(np.float32),
+        lost=lost,
+        broken=broken,
+        spread_uv=eeg[:, ::7].std(axis=1),
+        epoch_samples=signal.epoch_samples,
+        simulated=signal.simulated,
+        words=words.word,
+        groups=words.group,
+        exclude=words.exclude,
+        onset_s=onset_s,
+        duration_s=or_unknown(words.duration),
+        isi_s=or_unknown(words.isi),
+    )
+
+
+# Cutting runs
+
+
+def _whole_run(recording: Prepared, config: Config) -> Run:
+    """The recording as one run, less the words whose window cannot be placed."""
+    placed = ~np.isnan(recording.onset_s)
+    timed = recording.duration_s > 0
+    onset_s = np.nan_to_num(recording.onset_s) + config.latency_s
+    offset_s = onset_s + np.nan_to_num(recording.duration_s)
+    run = Run(
+        eeg=recording.eeg,
+        onsets=np.round(onset_s * recording.rate_hz).astype(int),
+        words=recording.words,
+        offsets=np.round(offset_s * recording.rate_hz).astype(int) if timed.any() else None,
+        lost=recording.lost,
+        rate_hz=recording.rate_hz,
+        channels=recording.channels,
+        name=recording.name,
+    )
+
+    reasons = np.full(len(run.words), "", object)  # a later one replaces an earlier one
+    if recording.epoch_samples:  # never cut a window from a neighbour's epoch
+        epoch = silentread.window_starts(run, config) // recording.epoch_samples
+        reasons[epoch != placed.cumsum() - 1] = "outside the recording"
+    reasons[recording.lost[run.onsets.clip(0, len(recording.lost) - 1)]] = "lost samples"
+    if config.lock != "onset":
+        reasons[~timed] = "no duration"
+    reasons[~placed] = "no onset"
+    reasons[recording.exclude] = "excluded"
+    return replace(run, excluded=reasons != "", reasons=reasons.tolist())
+
+
+def _check_channels(recording: Prepared, rows: list[int]) -> None:
+    for row in rows:
+        if recording.broken[row]:
+            raise ValueError(
+                f"{recording.name}: channel {recording.channels[row]} has NaN or infinite values"
+            )
+    spread_uv = np.median(recording.spread_uv[rows])
+    if spread_uv < 1e-9:
+        raise ValueError(f"{recording.name}: the signal is flat")
+    if spread_uv < 0.1:
+        raise ValueError(
+            f"{recording.name}: the signal varies by {spread_uv:.1g} and looks like volts or "
+            "millivolts; give µV"
+        )
+
+
+def why_rejected(recording: Prepared, runs: list[Run], config: Config) -> str:
+    """The commonest reason why the words of a recording are no trials."""
+    reasons = Counter(reason for run in runs for reason in run.reasons or () if reason)
+    reason = max(reasons, key=reasons.__getitem__, default="")
+    if reason == "amplitude":
+        rows = silentread.channel_rows(runs[0], config)
+        worst = rows[recording.spread_uv[rows].argmax()]
+        return (
+            f"its windows pass {config.reject_uv:g} µV ({recording.channels[worst]} varies by "
+            f"{recording.spread_uv[worst]:.3g} µV)"
+        )
+    if reason in ("outside the recording", "lost samples"):
+        return f"its {config.window_s:g} s windows and their margins leave the recorded samples"
+    if reason == "excluded":
+        return "its words are excluded"
+    return f"its words have {reason}" if reason else "it has only one word"
+
+
+def cut_runs(recording: Prepared, config: Config) -> list[Run]:
+    """§2.2: runs of one group and about 600 words, with their artefacts rejected."""
+    whole = _whole_run(recording, config)
+    _check_channels(recording, silentread.channel_rows(whole, config))
+    whole = silentread.reject(whole, config)
+    assert whole.reasons is not None
+
+    person = re.search(r"(?:^|[/_])(sub-[a-zA-Z0-9]+)", recording.name)
+    groups: Sequence[str | None] = [person[1] if person else None] * len(whole.words)
+    groups = recording.groups or groups
+    parts: list[Array] = []
+    for _, same_group in itertools.groupby(range(len(groups)), key=lambda i: groups[i]):
+        rows = np.array(list(same_group))
+        parts += np.array_split(rows, max(1, round(len(rows) / RUN_WORDS)))
+
+    runs = []
+    for number, rows in enumerate(parts, 1):
+        isi_s = recording.isi_s[rows]
+        run = replace(
+            whole,
+            onsets=whole.onsets[rows],
+            offsets=None if whole.offsets is None else whole.offsets[rows],
+            words=[whole.words[i] for i in rows],
+            excluded=~whole.included[rows],
+            reasons=[whole.reasons[i] for i in rows],
+            isi_s=None if np.isnan(isi_s).all() else float(np.nanmedian(isi_s)),
+            group=groups[rows[0]],
+            name=f"{whole.name} #{number}" if len(parts) > 1 else whole.name,
+        )
+        runs.append(run)
+    if all(run.included.sum() < 2 for run in runs):
+        raise ValueError(
+            f"{whole.name}: every trial is rejected, because "
+            f"{why_rejected(recording, runs, config)}"
+        )
+    return runs

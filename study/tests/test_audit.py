@@ -1,0 +1,128 @@
+"""Any decoder's predictions to a verdict."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import llama_embed
+import study
+from study import text
+from study.data import simulate
+from study.decoders import devices
+from study.tests.helpers import PASSAGES, SMOL, impostor, prose, run_cli
+from test_silentread import real
+
+
+@pytest.mark.parametrize(
+    "kind, verdict",
+    [("identity", "word"), ("shown", "length"), ("passage", "passage"), ("noise", "nothing")],
+)
+def test_audit_names_what_the_numbers_support(kind, verdict):
+    found = []
+    for seed in range(3):  # an interval misses its zero now and then
+        pred, target, words, run = (x[:6000] for x in impostor(kind, seed))
+        found.append(study.audit(5 + pred / 100, target + 5, words, run)["verdict"])
+    assert found.count(verdict) >= 2
+
+
+@real
+def test_audit_of_ridge_decoders_with_real_contextual_targets():
+    texts = PASSAGES[:50]
+    states = llama_embed.embed(texts, SMOL, [20], dtype=devices.choose("cpu").dtype)[20]
+    y, words = torch.cat(states).numpy(), np.concatenate(texts)
+    run = np.repeat(np.arange(50), [len(t) for t in texts])
+    rng, held = np.random.default_rng(0), run % 5 % 2 == 1
+    for verdict, known in {
+        "word": np.array([simulate.identity(word) for word in words]),
+        "length": 2 * np.log([[len(word)] for word in words]),
+        "passage": 3 * simulate.topics(PASSAGES[:50])[run],
+        "nothing": np.zeros((len(run), 1)),
+    }.items():
+        found = []
+        for _ in range(3):
+            x = np.pad(known, ((0, 0), (0, 8)))
+            x = x - x.mean(0) + rng.normal(size=x.shape)
+            mean = y[~held].mean(0)
+            weights = np.linalg.solve(
+                x[~held].T @ x[~held] + 1e3 * np.eye(x.shape[1]), x[~held].T @ (y[~held] - mean)
+            )
+            found.append(
+                study.audit(
+                    pred=x[held] @ weights + mean,
+                    target=y[held],
+                    words=words[held],
+                    run=run[held],
+                )
+            )
+        print(
+            verdict,
+            [
+                (
+                    r["verdict"],
+                    text.interval(r, "within_run"),
+                    text.interval(r, "overall"),
+                    text.interval(r, "context_tracking"),
+                )
+                for r in found
+            ],
+        )
+        assert [r["verdict"] for r in found].count(verdict) >= 2
+
+
+def test_audit_names_bad_input_and_makes_up_no_number(tmp_path, capsys):
+    words, run, target, _ = prose(2, 100)
+    good, path = dict(pred=target, target=target, words=words, run=run), tmp_path / "p.npz"
+    for change, cause in [
+        (
+            {"pred": target * np.where(run, np.nan, 1)[:, None]},
+            "NaN or infinite values in 100 of 200",
+        ),
+        ({"pred": target[:, :3]}, "pred is (200, 3) but target (200, 16)"),
+        ({"words": words[1:]}, "words has shape (199,)"),
+        ({"words": run}, "words must be text"),
+        ({"words": words.astype(object)}, "dtype str"),
+        ({"words": np.resize(words[:8], 200)}, "8 distinct words"),
+        ({"run": np.arange(200) // 5}, "at most 5 trials in a run"),
+        ({"scale": -1.0}, "positive"),
+    ]:
+        np.savez(path, **good | change)
+        status, _, err = run_cli(capsys, "audit", path)
+        assert status == 1
+        assert cause in err
+        assert err.count("\n") == 1
+    np.savez(path, **good | {"run": 0 * run})
+    got = json.loads(run_cli(capsys, "audit", path, "--json")[1])
+    assert got["within_run"] > 50
+    assert got["within_run_low"] is got["context_tracking"] is None
+    out = " ".join(run_cli(capsys, "audit", path)[1].split())
+    assert all(part in out for part in ("single scored run", "centred", "held out", "positional"))
+
+
+def fit_scores(**lower_ends):
+    names = (
+        "selection_free_position_corrected",
+        "selection_free_length_matched_position_corrected",
+        "current_trial_exact",
+        "overall",
+        "context_tracking",
+    )
+    return {f"{name}_low": lower_ends.get(name, 1) for name in names}
+
+
+@pytest.mark.parametrize(
+    "lower_ends, expected",
+    [
+        ({}, "word"),
+        ({"selection_free_length_matched_position_corrected": -1}, "length"),
+        ({"current_trial_exact": -1}, "passage"),
+        ({"selection_free_position_corrected": math.nan}, "passage"),
+        ({"selection_free_position_corrected": -1, "context_tracking": -1}, "nothing"),
+    ],
+)
+def test_a_fits_verdict_needs_every_interval_above_zero(lower_ends, expected):
+    from study.evidence.verdict import fit_verdict
+
+    assert fit_verdict(fit_scores(**lower_ends)) == expected

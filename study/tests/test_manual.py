@@ -1,0 +1,137 @@
+"""The manual's examples and names, and the layout."""
+
+import ast
+import pkgutil
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from study import cli
+from study.decoders.results import read_result
+from study.tests.helpers import (
+    FORMAT_1,
+    PASSAGES,
+    ROOT,
+    SMOL,
+    examples,
+)
+from test_silentread import export, noise, write
+
+
+def run_alone(code, folder, files):
+    """What the code prints when only these of our files can be imported."""
+    for name in files:
+        shutil.copy(ROOT / f"{name}.py", folder)
+    others = {"dsi24", "llama_embed", "silentread", "eval", "study", "transformers"} - set(files)
+    code = f"import sys; sys.modules.update(dict.fromkeys({others}))\n{code}"
+    return subprocess.check_output([sys.executable, "-c", code], cwd=folder, text=True).strip()
+
+
+@pytest.mark.parametrize("manual", [ROOT / "docs/porting.md", FORMAT_1 / "porting.md"])
+@pytest.mark.parametrize(
+    "name, expected",
+    [
+        ("dsi24", "19 channels, 7 words"),
+        ("llama_embed", "torch.Size([4, 32])"),
+        ("silentread", "torch.Size([200, 16]) learned: True"),
+        ("eval", "above chance: True\nfrom position: 0.0"),
+    ],
+)
+def test_each_method_file_runs_its_example_alone(tmp_path, llama, manual, name, expected):
+    write(tmp_path / "run.csv", export(noise(700), 600, np.arange(700) // 50 % 2))
+    shutil.copytree(llama, tmp_path / SMOL)  # a folder of that name stands in for the hub
+    ours = r"^import (dsi24|llama_embed|silentread|eval|study)$"
+    code = next(x for x in examples(manual) if re.findall(ours, x, re.M) == [name])
+    assert run_alone(code, tmp_path, [name]) == expected
+
+
+def test_the_method_files_alone_go_from_csv_files_to_gains_and_probes(tmp_path, llama):
+    for r, words in enumerate(PASSAGES[:10]):  # simulated: the EEG holds each word's length
+        eeg = noise(150 * 102, r)
+        eeg[:9, 150:-150] += np.repeat([8 * np.log(len(word) / 4) for word in words[:100]], 150)
+        trigger = np.pad(np.arange(150 * 100) % 150 < 10, 150)
+        write(tmp_path / f"data/{r}.csv", export(eeg, 300, trigger))
+        write(tmp_path / f"data/{r}.txt", words[:100])
+    shutil.copytree(llama, tmp_path / SMOL)
+    files = ["dsi24", "llama_embed", "silentread", "eval"]
+    printed = run_alone(examples("porting.md")[0], tmp_path, files)
+    gains = {name: float(value) for name, value in re.findall(r"(\w+): (\S+) pp", printed)}
+    assert list(gains) == [
+        "within_run",
+        "overall",
+        "context_tracking",
+        "position_only",
+        "current_trial",
+    ]
+    assert gains["current_trial"] > abs(gains["position_only"])
+
+
+def test_the_example_of_the_python_interface(tmp_path, simulated, llama, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    shutil.copytree(llama, SMOL)
+    shutil.copytree(simulated, "my-data")
+    exec(next(x for x in examples("porting.md") if "import study" in x), {})
+    runs, verdict, best, same = capsys.readouterr().out.splitlines()
+    assert runs == "10 runs"
+    assert verdict == read_result(Path("my-fit/result.json")).verdict
+    assert len(best.split()) == 10
+    assert same == "True"
+
+
+def test_imports_change_no_setting_and_help_imports_nothing_heavy():
+    state = """(dict(os.environ), torch.get_num_threads(), torch.get_default_dtype(),
+        torch.is_grad_enabled(), torch.get_float32_matmul_precision(), torch.initial_seed(),
+        signal.getsignal(2))"""
+    code = f"""import os, signal, sys, study.cli
+study.cli.parser_for("").format_help()
+print("numpy" in sys.modules)
+import torch
+before = {state}
+import dsi24, eval, llama_embed, silentread
+print(before == {state})"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [
+        "False",
+        "True",
+    ]
+    for name in cli.COMMANDS:
+        assert all(
+            action.help for action in cli.parser_for(name)._actions[1].choices[name]._actions
+        )
+
+
+def test_every_name_in_the_map_exists():
+    manual = (ROOT / "docs/paper.md").read_text("utf-8")
+    found = re.findall(r"`((?:dsi24|llama_embed|silentread|eval|study)\.(?!py`)[\w.]+)`", manual)
+    assert len(found) > 30
+    for name in found:
+        assert pkgutil.resolve_name(name) is not None
+
+
+def imported(path):
+    found = set()
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            found |= {f"{node.module}.{alias.name}" for alias in node.names}
+    return found
+
+
+WINGS = ["data", "evidence", "decoders", "report"]
+
+
+@pytest.mark.parametrize("wing", WINGS)
+def test_a_wing_imports_only_the_wings_above_it(wing):
+    names = set().union(*map(imported, (ROOT / "study" / wing).glob("*.py")))
+    used = {name.split(".")[1] for name in names if name.startswith("study.")}
+    assert used <= {"store", "text", *WINGS[: WINGS.index(wing) + 1]}
+
+
+def test_the_method_files_tests_import_nothing_from_study():
+    assert not [name for name in imported(ROOT / "test_silentread.py") if name.startswith("study")]
