@@ -1,38 +1,311 @@
 """From a DSI-24 headset to a clean signal: §2.3, §2.4 and S0.
 
-The CSV export, the serial port, triggers and filters. Shapes: C channels, S samples.
-"Choice" marks where the paper is silent.
+In order: the filters, triggers, channels, DSI-Streamer's CSV export, and the serial port. The
+paper's preprocessing is `clean`; the rest gets a recording and its words' onsets that far.
+
+Shapes: C channels, S samples, L words, P pulses. "Choice" marks where the paper is silent.
 """
 
 from __future__ import annotations
 
 import csv
 import itertools
+import math
+import os
 import re
 import signal
 import threading
 import time
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from ctypes import CDLL, CFUNCTYPE, c_char_p, c_double, c_int, c_uint, c_void_p
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.signal import butter, resample_poly, sosfilt, sosfiltfilt
+from scipy.signal import butter, resample_poly, sosfilt, sosfiltfilt, unit_impulse
 
 Array = NDArray[Any]
-CHANNELS = tuple("Fp1 Fp2 F3 F4 F7 F8 Fz C3 C4 Cz T3 T4 T5 T6 P3 P4 Pz O1 O2".split())  # S0
+
+
+# §2.4 Filters
+
+FILTER_ORDER = 4  # of both Butterworth filters
+LOW_HZ = 1  # the band-pass
+HIGH_HZ = 80
+NOTCH_HZ = 1  # the band-stop reaches this far to each side of the mains
+
+
+def _detrend(x: Array) -> Array:
+    """§2.4: (S,) less its least-squares line."""
+    t = np.linspace(-1, 1, len(x))
+    slope = (x * t).sum() / (t * t).sum()
+    return x - (x.mean() + slope * t)
+
+
+def _filters(rate_hz: float, mains_hz: float) -> list[Array]:
+    """§2.4: the band-stop, then the band-pass. Choice: an edge past half the rate is left out."""
+
+    def butterworth(kind: str, edges_hz: float | tuple[float, float]) -> Array:
+        return butter(FILTER_ORDER, edges_hz, kind, fs=rate_hz, output="sos")
+
+    nyquist_hz = rate_hz / 2
+    filters = []
+    if mains_hz + NOTCH_HZ < nyquist_hz:
+        filters.append(butterworth("bandstop", (mains_hz - NOTCH_HZ, mains_hz + NOTCH_HZ)))
+    if HIGH_HZ < nyquist_hz:
+        filters.append(butterworth("bandpass", (LOW_HZ, HIGH_HZ)))
+    else:
+        filters.append(butterworth("highpass", LOW_HZ))
+    return filters
+
+
+def _filter_both_ways(sos: Array, x: Array, rate_hz: float) -> Array:
+    """Zero phase. As in MNE, the pad lasts until the impulse response is under 0.1% of its peak."""
+    response = np.abs(sosfilt(sos, unit_impulse(round(10 * rate_hz))))
+    ringing = int(np.flatnonzero(response > 0.001 * response.max())[-1])  # samples
+    return sosfiltfilt(sos, x, padlen=min(ringing, len(x) - 1))
+
+
+def clean(eeg: Array, rate: float, mains_hz: float = 50, zero_phase: bool = False) -> Array:
+    """§2.4: linear detrend, band-stop at mains ± 1 Hz, band-pass 1 to 80 Hz, on (C, S).
+
+    `rate` is in Hz. Choice: the filters are causal, because zero phase carries the next word's
+    response back into a window.
+    """
+    if not 2 * LOW_HZ < rate < math.inf:
+        raise ValueError(f"cannot filter at {rate} Hz: the rate must be above {2 * LOW_HZ} Hz")
+    if not mains_hz > NOTCH_HZ:
+        raise ValueError(f"cannot stop mains at {mains_hz} Hz: it must be above {NOTCH_HZ} Hz")
+    out = np.array(eeg, np.float64, order="C")
+    if out.ndim == 0 or out.shape[-1] == 0:
+        raise ValueError("the signal holds no samples")
+
+    filters = _filters(rate, mains_hz)
+    for channel in out.reshape(-1, out.shape[-1]):  # one at a time stays in the processor's cache
+        x = _detrend(channel)
+        if zero_phase:
+            for sos in filters:
+                x = _filter_both_ways(sos, x, rate)
+        else:
+            x = sosfilt(np.concatenate(filters), x)  # one after the other, in a single pass
+        channel[:] = x
+    return out
+
+
+def resample(eeg: Array, rate: float, new_rate: float) -> Array:
+    """§2.3: the signal at another rate in Hz, with no delay: time t is sample t × new_rate."""
+    largest_step = 100_000
+    if not (rate > 0 and 1 / largest_step <= new_rate / rate <= largest_step):
+        raise ValueError(f"cannot resample from {rate} Hz to {new_rate} Hz")
+    ratio = Fraction(new_rate / rate).limit_denominator(largest_step)
+    if ratio == 1:
+        return eeg
+    return resample_poly(eeg, ratio.numerator, ratio.denominator, axis=-1)
+
+
+# §2.4 Triggers: when each word appeared
+
+MAX_DRIFT = 0.001  # between the stimulus program's clock and the headset's
+_FEWEST_PAIRS = 3  # of a word and its pulse, to fit a line to
+_ANCHOR_WORDS = 9  # words that are tried as anchors, spread over the run
+_NEIGHBOURS = 8  # words to each side that an anchor is first judged on
+_SLACK_PULSES = 20  # how far from a word's own number its pulse is sought, past unequal counts
+_PROMISING = 0.6  # an anchor is kept if its neighbours fit this well, relative to the word's best
+_MOST_ANCHORS = 10_000
+_FEWEST_MATCHED = 10  # words that the winning line must match, in a run that has so many
+_SHARE_MATCHED = 0.8  # and the share that it must match
+_SHARE_AGREEING = 0.5  # a line that agrees with the winner on fewer words is a rival
+
+
+def pulses(trigger: Array, shortest: int = 3) -> Array:
+    """§2.4: (P,), the first sample of each pulse on the trigger line (S,).
+
+    Lines glitch, so one-sample holes are filled, and spikes under `shortest` samples dropped.
+    """
+    trigger = np.asarray(trigger)
+    if trigger.ndim != 1:
+        raise ValueError(f"a trigger line must be (samples,), not {trigger.shape}")
+    high = np.pad(trigger != 0, 1)  # low at both ends, so that every rise has its fall
+    between_highs = high[:-2] & high[2:]
+    high[1:-1] |= between_highs
+    edges = np.flatnonzero(np.diff(high))
+    rises = edges[0::2]
+    falls = edges[1::2]
+    return rises[falls - rises >= shortest]
+
+
+class _Pulses:
+    """A recording's pulses, to be looked up by time."""
+
+    def __init__(self, time_s: Array, tolerance_s: float) -> None:
+        self.time_s = time_s  # (P,)
+        self.tolerance_s = tolerance_s
+        self.midpoints_s = (time_s[1:] + time_s[:-1]) / 2
+
+    def at(self, expected_s: Array) -> Array:
+        """The nearest pulse to each time, or -1 where none is within the tolerance."""
+        nearest = np.searchsorted(self.midpoints_s, expected_s)
+        error_s = np.abs(self.time_s[nearest] - expected_s)
+        return np.where(error_s <= self.tolerance_s, nearest, -1)
+
+
+class _Line(NamedTuple):
+    """A straight line from the stimulus program's clock to the recording's."""
+
+    expected_s: Array  # (L,) where it puts each word
+    pulse: Array  # (L,) the pulse that is there, or -1
+
+    @property
+    def matched(self) -> Array:
+        return self.pulse >= 0
+
+
+def _around(index: int, reach: int, length: int) -> Array:
+    """The indices below `length` that are within `reach` of `index`."""
+    return np.arange(max(0, index - reach), min(length, index + reach + 1))
+
+
+def _anchors(heard: _Pulses, shown_s: Array) -> list[tuple[int, int]]:
+    """Pairs of a word and a pulse that may be its own, because its neighbours find pulses too."""
+    n_words = len(shown_s)
+    n_pulses = len(heard.time_s)
+    missing = max(0, n_words - n_pulses)
+    surplus = max(0, n_pulses - n_words)
+    anchors = []
+    for word in np.unique(np.linspace(0, n_words - 1, _ANCHOR_WORDS).astype(int)):
+        first = max(0, word - missing - _SLACK_PULSES)
+        last = min(n_pulses - 1, word + surplus + _SLACK_PULSES)
+        candidates = np.arange(first, last + 1)
+        since_s = shown_s[_around(word, _NEIGHBOURS, n_words)] - shown_s[word]
+        expected_s = heard.time_s[candidates, None] + since_s  # (candidates, neighbours)
+        share_found = (heard.at(expected_s) >= 0).mean(axis=1)
+        promising = candidates[share_found >= _PROMISING * share_found.max()]
+        anchors += [(word, pulse) for pulse in promising]
+    return anchors
+
+
+def _grow_line(heard: _Pulses, shown_s: Array, word: int, pulse: int) -> _Line:
+    """The line from an anchor. Each refit takes twice as many words, so drift never adds up."""
+    since_s = shown_s - shown_s[word]
+    expected_s = heard.time_s[pulse] + since_s
+    reach = _NEIGHBOURS
+    while reach < 4 * len(shown_s):  # so the last two fits take in every word
+        near = _around(word, reach, len(shown_s))
+        found = heard.at(expected_s[near])
+        x_s = since_s[near[found >= 0]]
+        y_s = heard.time_s[found[found >= 0]]
+        if len(x_s) < _FEWEST_PAIRS:
+            break
+        slope = np.cov(x_s, y_s)[0, 1] / (x_s.var(ddof=1) or 1)
+        slope = np.clip(slope, 1 - MAX_DRIFT, 1 + MAX_DRIFT)
+        expected_s = y_s.mean() + slope * (since_s - x_s.mean())
+        reach *= 2
+    return _Line(expected_s, heard.at(expected_s))
+
+
+def _rivals(line: _Line, best: _Line) -> bool:
+    """Whether a line matches as many words as the best one, but mostly to other pulses."""
+    as_good = line.matched.sum() == best.matched.sum()
+    agreement = (line.pulse == best.pulse)[best.matched].mean()
+    return as_good and agreement < _SHARE_AGREEING
+
+
+def match(pulse_s: Array, shown_s: Array, tolerance_s: float = 0.025) -> tuple[Array, Array]:
+    """§2.4: each word's time in the recording (L,), and whether a pulse confirms it (L,).
+
+    `shown_s` is on the stimulus program's clock, which has its own zero and may drift by 0.1%.
+    Pairs of a word and a pulse are tried as anchors of a line between the clocks. The line that
+    matches most words wins, provided that no different matching does as well.
+    """
+    pulse_s = np.asarray(pulse_s, float)
+    shown_s = np.asarray(shown_s, float)
+    if pulse_s.ndim != 1 or shown_s.ndim != 1:
+        raise ValueError("the times of the pulses and of the words must each be a flat list")
+    n_words = len(shown_s)
+    n_pulses = len(pulse_s)
+    possible = min(n_words, n_pulses)
+    if possible < _FEWEST_PAIRS:
+        raise ValueError(f"cannot match {n_words} words to {n_pulses} pulses by time: too few")
+
+    heard = _Pulses(pulse_s, tolerance_s)
+    anchors = _anchors(heard, shown_s)
+    if len(anchors) > _MOST_ANCHORS:
+        raise ValueError(
+            f"cannot match {n_words} words to {n_pulses} pulses by time: too many alignments fit"
+        )
+    lines = [_grow_line(heard, shown_s, word, pulse) for word, pulse in anchors]
+    best = max(lines, key=lambda line: line.matched.sum())
+
+    needed = max(min(possible, _FEWEST_MATCHED), _SHARE_MATCHED * possible)
+    if best.matched.sum() < needed:
+        raise ValueError(
+            f"cannot match {n_words} words to {n_pulses} pulses by time: at best "
+            f"{best.matched.sum()} fit; are both from the same run?"
+        )
+    if any(_rivals(line, best) for line in lines):
+        raise ValueError(
+            f"cannot match {n_words} words to {n_pulses} pulses by time: the timing is so regular "
+            "that two alignments fit"
+        )
+
+    words_on_pulse = np.bincount(best.pulse[best.matched], minlength=n_pulses)
+    confirmed = best.matched & (words_on_pulse[best.pulse] == 1)  # one pulse is not two words
+    time_s = np.where(confirmed, pulse_s[best.pulse], best.expected_s)
+    return time_s, confirmed
+
+
+# S0 Channels
+
+CHANNELS = tuple("Fp1 Fp2 F3 F4 F7 F8 Fz C3 C4 Cz T3 T4 T5 T6 P3 P4 Pz O1 O2".split())
 EARS = ("A1", "A2")
-NAMES = {name.upper(): name for name in CHANNELS} | dict(T7="T3", T8="T4", P7="T5", P8="T6")
+_AGAINST_PZ = tuple(name for name in CHANNELS if name != "Pz")  # Pz is the hardware's reference
+_SPELLING = {name.upper(): name for name in CHANNELS}
+_OLDER_NAME = {"T7": "T3", "T8": "T4", "P7": "T5", "P8": "T6"}
+
+
+def site(label: str) -> str:
+    """S0: a channel's name without decoration. "EEG FP1-Pz" and "Fp1." are Fp1, and T7 is T3."""
+    prefix = r"^EEG[\s_-]+(?=\S)"
+    reference = r"(?<=[\dZ])\s*-\s*(PZ|CZ|REF|LE|AVG?|[AM][12].*)$"
+    name = label.strip().upper()
+    name = re.sub(prefix, "", name).strip(". ")
+    name = re.sub(reference, "", name)
+    name = _OLDER_NAME.get(name, name)
+    return _SPELLING.get(name, name)
+
+
+def linked_ears(sensors: dict[str, Array]) -> dict[str, Array]:
+    """S0. Choice: subtract the mean of the ear clips, where both were recorded.
+
+    The hardware measures every electrode against Pz, so Pz itself is zero and may be left out.
+    """
+    has_ears = all(ear in sensors for ear in EARS)
+    on_scalp = "A3" in sensors  # BioSemi numbers its scalp electrodes A1, A2, A3, ...
+    if not has_ears or on_scalp:
+        return sensors
+    ears = (sensors["A1"] + sensors["A2"]) / 2
+    if all(name in sensors for name in _AGAINST_PZ):
+        sensors = {"Pz": np.zeros_like(ears), **sensors}
+    return {name: x - ears for name, x in sensors.items() if name not in EARS}
+
+
+# §2.3 DSI-Streamer's CSV export
+
 MAX_LOST_S = 3600
+_COUNTER_WRAP = 256  # of the ADC_Sequence column
+_TIME_JITTER_S = 0.02  # how far a step of the Time column may be from the counter's
+_RATE_ERROR = 0.01  # and how far its total may be, as a share
+_USED_COLUMNS = (*CHANNELS, *EARS, "TIME", "TRIGGER", "ADC_SEQUENCE")
 
 
 @dataclass(frozen=True, eq=False)
 class Recording:
+    """§2.3: one export, with a sample for every tick of the headset's clock."""
+
     eeg: Array  # (C, S) µV, against linked ears
     rate: float  # Hz
     channels: tuple[str, ...]
@@ -41,219 +314,310 @@ class Recording:
     sensors: dict[str, Array]  # each electrode as recorded, ear clips too
 
 
-# S0 Channels
+class _BadExport(ValueError):
+    """A fault of the file, and not of this code. `read_csv` adds the file's name."""
 
 
-def site(label: str) -> str:
-    """A channel's name without decoration: "EEG FP1-Pz" and "Fp1." are Fp1, and T7 is T3."""
-    name = re.sub(r"^EEG[\s_-]+(?=\S)", "", label.strip().upper()).strip(". ")
-    name = re.sub(r"(?<=[\dZ])\s*-\s*(PZ|CZ|REF|LE|AVG?|[AM][12].*)$", "", name)
-    return NAMES.get(name, name)
+def _column_names(heading: str, separator: str) -> list[str]:
+    """Every column's `site` name. The first is the time."""
+    labels = heading.rstrip(f"{separator}\n ").split(separator)
+    names = ["TIME"] + [site(label.strip(' "')) for label in labels[1:]]
+    missing = [name for name in _AGAINST_PZ if name not in names]
+    if missing:
+        raise _BadExport(f"it lacks the channels {', '.join(missing)} of a DSI-24")
+    for name in names:
+        if name in _USED_COLUMNS and names.count(name) > 1:
+            raise _BadExport(f"two columns are named {name}")
+    return names
 
 
-def linked_ears(sensors: dict[str, Array]) -> dict[str, Array]:
-    """Choice: subtract the mean of the ear clips, where both were recorded.
-
-    The hardware measures every electrode against Pz, so Pz itself is zero and may be left out.
-    """
-    if not all(ear in sensors for ear in EARS) or "A3" in sensors:  # BioSemi's A1 is on the scalp
-        return sensors
-    ears = (sensors["A1"] + sensors["A2"]) / 2
-    if all(name in sensors for name in CHANNELS if name != "Pz"):
-        sensors = {"Pz": np.zeros_like(ears), **sensors}
-    return {name: x - ears for name, x in sensors.items() if name not in EARS}
-
-
-# §2.3 DSI-Streamer's CSV export
+def _sample_rows(body: str, separator: str) -> list[str]:
+    """The rows that are not blank, less a last one in which the writer was stopped."""
+    blank = f'{separator}" \t\0'
+    rows = [row for row in body.split("\n") if row.lstrip(blank)]
+    if len(rows) > 2:
+        whole_row = min(rows[0].count(separator), rows[-2].count(separator))
+        if rows[-1].count(separator) < whole_row:
+            rows.pop()
+    if len(rows) < 2:
+        raise _BadExport("it holds no samples")
+    return rows
 
 
-def join_decimal_commas(rows: list[str], names: list[str]) -> list[str]:
+def _cells(rows: list[str], separator: str) -> Iterator[list[str]]:
+    try:
+        yield from csv.reader(rows, delimiter=separator)
+    except csv.Error as error:
+        raise _BadExport(f"its rows cannot be split into cells: {error}") from None
+
+
+def _join_decimal_commas(rows: list[str], names: list[str]) -> list[str]:
     """Mend rows whose comma is both separator and decimal mark: as text, or -0,9 loses its sign."""
-    if any(len(row.split(",")[1]) != 4 for row in rows[:600]):
-        raise ValueError(
-            "its numbers are split at decimal commas and a spreadsheet has saved it since, which "
-            "drops zeros and signs; use the original export"
-        )
-    first_single = names.index("TRIGGER") if "TRIGGER" in names else len(names)
-    pairs = ["{}" if name == "Pz" else "{}.{}" for name in names[:first_single]]
-    template = ",".join([*pairs, "{}"])
+    for row in rows[:600]:
+        four_decimals = re.match(r"[^,]*,[^,]{4}(,|$)", row)  # as Time is always written
+        if not four_decimals:
+            raise _BadExport(
+                "its numbers are split at decimal commas and a spreadsheet has saved it since, "
+                "which drops zeros and signs; use the original export"
+            )
+    # The columns before Trigger have decimals, apart from Pz's 0. The rest stay in one piece.
+    before_trigger = names[: names.index("TRIGGER")] if "TRIGGER" in names else names
+    numbers = ["{}" if name == "Pz" else "{}.{}" for name in before_trigger]
+    template = ",".join([*numbers, "{}"])
     cuts = template.count("{}") - 1
-    if short := [row for row in rows if row.count(",") < cuts]:
-        raise ValueError(f"the row that starts {short[0][:20]!r} is cut short")
+    for row in rows:
+        if row.count(",") < cuts:
+            raise _BadExport(f"the row that starts {row[:20]!r} is cut short")
     return [template.format(*row.split(",", cuts)) for row in rows]
 
 
-def read_table(text: str) -> tuple[str, dict[str, Array]]:
-    """The header's text, and the columns that matter by their `site` name."""
-    heading = re.search(r'^[ "]*time(?: ?\(s\))?[ "]*([,;\t])[ "]*[a-z].*\n', text, re.I | re.M)
-    if not heading:
-        raise ValueError("no row of column names starts with Time, as in a DSI-Streamer export")
-    mark = heading[1]
-    names = ["TIME"] + [
-        site(n.strip(' "')) for n in heading[0].rstrip(f"{mark}\n ").split(mark)[1:]
-    ]
-    if missing := [name for name in CHANNELS if name not in names and name != "Pz"]:
-        raise ValueError(f"it lacks the channels {', '.join(missing)} of a DSI-24")
-    used = [n for n in names if n in (*CHANNELS, *EARS, "TIME", "TRIGGER", "ADC_SEQUENCE")]
-    if twice := [name for name in used if used.count(name) > 1]:
-        raise ValueError(f"two columns are named {twice[0]}")
+def _with_decimal_points(rows: list[str], names: list[str], separator: str) -> list[str]:
+    """The rows with decimal points, where the computer's language gave them decimal commas."""
+    cells = next(_cells(rows[1:2], separator))
+    far_too_many = len(cells) > len(names) + 15  # each channel's number has become two cells
+    has_points = "." in "".join(cells[: len(names)])
+    if separator == "," and far_too_many and not has_points:
+        return _join_decimal_commas(rows, names)
+    if "," in cells[0]:  # between other separators, or in quotes
+        mended = ([cell.replace(",", ".") for cell in row] for row in _cells(rows, separator))
+        return [separator.join(row) for row in mended]
+    return rows
 
-    body = text[heading.end() :]
-    rows = [row for row in body.split("\n") if row.lstrip(f'{mark}" \t\0')]
-    if len(rows) > 2 and rows[-1].count(mark) < min(rows[0].count(mark), rows[-2].count(mark)):
-        rows.pop()  # the writer was stopped in the middle of a row
-    if len(rows) < 2:
-        raise ValueError("it holds no samples")
-    first = next(csv.reader(rows[1:2], delimiter=mark))
+
+def _read_columns(rows: list[str], names: list[str], separator: str) -> dict[str, Array]:
+    """The columns that matter, by name."""
+    used = [name for name in names if name in _USED_COLUMNS]
     columns = [names.index(name) for name in used]
-    if len(first) <= max(columns):
-        raise ValueError(f"its rows have {len(first)} fields under {len(names)} column names")
-    if mark == "," and len(first) > len(names) + 15 and "." not in "".join(first[: len(names)]):
-        rows = join_decimal_commas(rows, names)
-    elif "," in first[0]:  # decimal commas, between other separators or in quotes
-        cells = csv.reader(rows, delimiter=mark)
-        rows = [mark.join(cell.replace(",", ".") for cell in row) for row in cells]
+    fields = len(next(_cells(rows[1:2], separator)))
+    if fields <= max(columns):
+        raise _BadExport(f"its rows have {fields} fields under {len(names)} column names")
+
+    rows = _with_decimal_points(rows, names, separator)
     quote = '"' if '"' in rows[0] else None
-    table = np.loadtxt(rows, delimiter=mark, usecols=columns, comments=None, quotechar=quote)
-    if not np.isfinite(table).all():
-        raise ValueError(f"row {np.isfinite(table).all(1).argmin() + 1} has NaN or infinite values")
-    return text[: heading.start()], dict(zip(used, table.T, strict=True))
+    try:
+        table = np.loadtxt(
+            rows, delimiter=separator, usecols=columns, comments=None, quotechar=quote, ndmin=2
+        )
+    except ValueError as error:
+        raise _BadExport(str(error)) from None
+    if len(table) < 2:  # a quote that is never closed swallows the rest
+        raise _BadExport("it holds no samples")
+    finite = np.isfinite(table).all(axis=1)
+    if not finite.all():
+        raise _BadExport(f"row {finite.argmin() + 1} has NaN or infinite values")
+    return dict(zip(used, table.T, strict=True))
 
 
-def sample_numbers(time_s: Array, sequence: Array | None, rate: float) -> Array:
-    """Each row's sample. The counter wraps at 256, so Time tells how often it did in a gap."""
-    by_time = np.diff(time_s) * rate
-    steps = by_time.round()
-    if sequence is not None:
-        steps = np.diff(sequence) % 256
-        steps += 256 * ((by_time - steps) / 256).round()
-    wrong = (steps < 1) | (np.abs(steps - by_time) > 0.02 * rate)
-    if wrong.any():
-        raise ValueError(
-            f"Time and the sample count disagree at row {wrong.argmax() + 2}: rows were "
+def _read_table(text: str) -> tuple[str, dict[str, Array]]:
+    """The header's text, and the columns under it."""
+    time_first = r'^[ "]*time(?: ?\(s\))?[ "]*(?P<separator>[,;\t])[ "]*[a-z].*\n'
+    heading = re.search(time_first, text, re.IGNORECASE | re.MULTILINE)
+    if not heading:
+        raise _BadExport("no row of column names starts with Time, as in a DSI-Streamer export")
+    separator = heading["separator"]
+    names = _column_names(heading[0], separator)
+    rows = _sample_rows(text[heading.end() :], separator)
+    return text[: heading.start()], _read_columns(rows, names, separator)
+
+
+def _rate_hz(header: str, time_s: Array) -> float:
+    """The header's rate. Without one, 300 or 600: a step of Time is too coarse to tell more."""
+    stated = re.search(r"sample.frequency\D*?([1-9]\d*)", header, re.IGNORECASE)
+    if stated:
+        return float(stated[1])
+    step_s = np.median(np.diff(time_s))
+    return 300.0 if step_s > 1 / 400 else 600.0
+
+
+def _sample_numbers(time_s: Array, counter: Array | None, rate_hz: float) -> Array:
+    """Each row's sample. The counter wraps, so Time tells how often it did in a gap."""
+    steps_by_time = np.diff(time_s) * rate_hz
+    if counter is None:
+        steps = steps_by_time.round()
+    else:
+        steps_by_counter = np.diff(counter) % _COUNTER_WRAP
+        wraps = ((steps_by_time - steps_by_counter) / _COUNTER_WRAP).round()
+        steps = steps_by_counter + _COUNTER_WRAP * wraps
+
+    agree = np.abs(steps - steps_by_time) <= _TIME_JITTER_S * rate_hz
+    plausible = (steps >= 1) & agree
+    if not plausible.all():
+        raise _BadExport(
+            f"Time and the sample count disagree at row {plausible.argmin() + 2}: rows were "
             "repeated, sorted, joined or altered; use the original export"
         )
-    if np.median(steps) != 1 or abs(steps.sum() - by_time.sum()) > 0.01 * (steps.sum() + rate):
-        raise ValueError(f"its Time column does not advance at {rate:g} Hz")
-    if steps.sum() - len(steps) > MAX_LOST_S * rate:
-        raise ValueError(f"its Time column skips more than {MAX_LOST_S} s")
-    return np.r_[0, steps.cumsum()].astype(int)
+    samples = steps.sum()
+    total_error = abs(samples - steps_by_time.sum())
+    if np.median(steps) != 1 or total_error > _RATE_ERROR * (samples + rate_hz):
+        raise _BadExport(f"its Time column does not advance at {rate_hz:g} Hz")
+    lost_s = (samples - len(steps)) / rate_hz
+    if lost_s > MAX_LOST_S:
+        raise _BadExport(f"its Time column skips more than {MAX_LOST_S} s")
+    return np.concatenate([[0], steps.cumsum()]).astype(int)
+
+
+def _read_export(text: str) -> Recording:
+    header, columns = _read_table(text)
+    unit = re.search(r"units\W*?([a-zµμ]?V)\b", header, re.IGNORECASE)
+    if unit and unit[1].lower() not in ("uv", "µv", "μv"):
+        raise _BadExport(f"its unit is {unit[1]}, not uV")
+    rate_hz = _rate_hz(header, columns["TIME"])
+    received = _sample_numbers(columns["TIME"], columns.get("ADC_SEQUENCE"), rate_hz)
+
+    sensors = {name: x for name, x in columns.items() if name in CHANNELS + EARS}
+    has_ears = all(ear in sensors for ear in EARS)
+    against_pz = not np.any(sensors.get("Pz", 0))
+    if against_pz and not has_ears:
+        raise _BadExport("it is referenced to Pz and lacks the ear clips A1 and A2")
+
+    samples = np.arange(received[-1] + 1)
+    next_row = np.searchsorted(received, samples)  # a sample's own row, or the one after its gap
+    lost = received[next_row] != samples
+    if lost.any():
+        sensors = {name: np.interp(samples, received, x) for name, x in sensors.items()}
+    trigger = np.zeros(len(samples), int)
+    if "TRIGGER" in columns:  # a pulse that rose in a gap starts in that gap
+        trigger = columns["TRIGGER"][next_row].astype(int)
+
+    referenced = linked_ears(sensors)
+    eeg = np.stack([referenced[name] for name in CHANNELS])
+    return Recording(eeg, rate_hz, CHANNELS, trigger, lost, sensors)
 
 
 def read_csv(path: str | Path) -> Recording:
     """§2.3: a DSI-Streamer export. Lost samples are filled in, so that later onsets stay put."""
+    text = Path(path).read_text("utf-8-sig", errors="replace")
     try:
-        header, table = read_table(Path(path).read_text("utf-8-sig", errors="replace"))
-        unit = re.search(r"units\W*?([a-zµμ]?V)\b", header, re.I)
-        if unit and unit[1].lower() not in ("uv", "µv", "μv"):
-            raise ValueError(f"its unit is {unit[1]}, not uV")
-        time_s, trigger = table.pop("TIME"), table.pop("TRIGGER", None)
-        if stated := re.search(r"sample.frequency\D*?([1-9]\d*)", header, re.I):
-            rate = float(stated[1])
-        else:  # the headset has two rates, and one step of Time is too coarse to tell more
-            rate = 300.0 if np.median(np.diff(time_s)) > 1 / 400 else 600.0
-        rows = sample_numbers(time_s, table.pop("ADC_SEQUENCE", None), rate)
-        if not all(ear in table for ear in EARS) and not np.any(table.get("Pz", 0)):
-            raise ValueError("it is referenced to Pz and lacks the ear clips A1 and A2")
-    except (ValueError, csv.Error) as error:
+        return _read_export(text)
+    except _BadExport as error:
         raise ValueError(f"{path}: {error}") from None
-    samples = np.arange(rows[-1] + 1)
-    after = np.searchsorted(rows, samples)  # a pulse that rose in a gap starts in that gap
-    lost = rows[after] != samples
-    if lost.any():
-        table = {name: np.interp(samples, rows, x) for name, x in table.items()}
-    referenced = linked_ears(table)
-    eeg = np.stack([referenced[name] for name in CHANNELS])
-    trigger = np.zeros(len(samples)) if trigger is None else trigger[after]
-    return Recording(eeg, rate, CHANNELS, trigger.astype(int), lost, table)
 
 
 # §2.3 The serial port, through the vendor's libDSI
 
-CALLBACK = CFUNCTYPE(None, c_void_p, c_double, c_void_p)
-SIGNATURES = {  # the result, then the arguments
-    "ClearError": (c_char_p,),
-    "Headset_New": (c_void_p, c_char_p),
-    "Headset_Connect": (None, c_void_p, c_char_p),
-    "Headset_GetFeatureAvailability": (c_int, c_void_p, c_char_p),
-    "Headset_ConfigureADC": (None, c_void_p, c_uint, c_uint),
-    "Headset_GetSamplingRate": (c_double, c_void_p),
-    "Headset_ChooseChannels": (None, c_void_p, c_char_p, c_char_p, c_int),
-    "Headset_GetChannelByIndex": (c_void_p, c_void_p, c_uint),
-    "Channel_GetSignal": (c_double, c_void_p),
-    "Headset_SetSampleCallback": (None, c_void_p, CALLBACK, c_void_p),
-    "Headset_StartDataAcquisition": (None, c_void_p),
-    "Headset_StopDataAcquisition": (None, c_void_p),
-    "Headset_Idle": (None, c_void_p, c_double),
-    "Headset_Delete": (None, c_void_p),
-}
-STREAMED = (*(name for name in CHANNELS if name != "Pz"), *EARS, "TRG")  # all against Pz
+
+class _Libdsi:
+    """One headset, behind the C functions of the vendor's library."""
+
+    STREAMED = (*_AGAINST_PZ, *EARS, "TRG")
+    CALLBACK = CFUNCTYPE(None, c_void_p, c_double, c_void_p)
+    SIGNATURES = {  # the result, then the arguments
+        "ClearError": (c_char_p,),
+        "Headset_New": (c_void_p, c_char_p),
+        "Headset_Connect": (None, c_void_p, c_char_p),
+        "Headset_GetFeatureAvailability": (c_int, c_void_p, c_char_p),
+        "Headset_ConfigureADC": (None, c_void_p, c_uint, c_uint),
+        "Headset_GetSamplingRate": (c_double, c_void_p),
+        "Headset_ChooseChannels": (None, c_void_p, c_char_p, c_char_p, c_int),
+        "Headset_GetChannelByIndex": (c_void_p, c_void_p, c_uint),
+        "Channel_GetSignal": (c_double, c_void_p),
+        "Headset_SetSampleCallback": (None, c_void_p, CALLBACK, c_void_p),
+        "Headset_StartDataAcquisition": (None, c_void_p),
+        "Headset_StopDataAcquisition": (None, c_void_p),
+        "Headset_Idle": (None, c_void_p, c_double),
+        "Headset_Delete": (None, c_void_p),
+    }
+
+    def __init__(self, library: str | Path) -> None:
+        try:
+            loaded = CDLL(str(Path(library).resolve()))
+            self.api = {name: getattr(loaded, f"DSI_{name}") for name in self.SIGNATURES}
+        except (OSError, AttributeError) as error:
+            raise ValueError(
+                f"{library} is not the vendor's libDSI for this system: {error}"
+            ) from None
+        for name, (result, *arguments) in self.SIGNATURES.items():
+            self.api[name].restype = result
+            self.api[name].argtypes = arguments
+        self.channels: list[int] = []
+        self.rows: list[list[float]] = []
+        self.callback = self.CALLBACK(self.on_sample)  # kept here, or Python would free it
+        self.headset = self.api["Headset_New"](None)
+        self.check()
+
+    def check(self) -> None:
+        error = self.api["ClearError"]()
+        if error:
+            raise ValueError(f"the headset reports: {error.decode(errors='replace').strip()}")
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        result = self.api[f"Headset_{name}"](self.headset, *arguments)
+        self.check()
+        return result
+
+    def connect(self, port: str, rate_hz: int | None) -> float:
+        """Returns the rate in Hz."""
+        self.call("Connect", os.fsencode(port))
+        unlocked = self.call("GetFeatureAvailability", b"SampleRate")
+        wanted_hz = rate_hz or (600 if unlocked else 300)
+        if unlocked:
+            self.call("ConfigureADC", wanted_hz, 0)
+        actual_hz = self.call("GetSamplingRate")
+        if actual_hz != wanted_hz:
+            raise ValueError(
+                f"the headset runs at {actual_hz:g} Hz, not {wanted_hz}"
+                + ("" if unlocked else ": other rates are locked, so ask the vendor")
+            )
+        return actual_hz
+
+    def start(self) -> None:
+        self.call("ChooseChannels", ",".join(self.STREAMED).encode(), b"Pz", 0)
+        self.channels = [self.call("GetChannelByIndex", i) for i in range(len(self.STREAMED))]
+        self.call("SetSampleCallback", self.callback, None)
+        self.call("StartDataAcquisition")
+
+    def on_sample(self, headset: int, packet_time_s: float, data: int) -> None:
+        values = [self.api["Channel_GetSignal"](channel) for channel in self.channels]
+        self.rows.append([packet_time_s, *values])
+
+    def listen(self, seconds: float) -> Array:
+        """The rows that arrive meanwhile. An error waits for `check`, so that none is lost."""
+        self.rows = []
+        self.api["Headset_Idle"](self.headset, seconds)
+        return np.array(self.rows)
+
+    def close(self) -> None:
+        self.api["Headset_SetSampleCallback"](self.headset, self.CALLBACK(), None)
+        self.api["Headset_StopDataAcquisition"](self.headset)
+        self.api["Headset_Idle"](self.headset, 1)
+        self.api["Headset_Delete"](self.headset)
+        self.api["ClearError"]()
+
+
+@contextmanager
+def _libdsi_ctrl_c() -> Iterator[threading.Event]:
+    """Ctrl-C as a flag. In the callback, ctypes would swallow the interrupt and its sample."""
+    pressed = threading.Event()
+    previous = None
+    if threading.current_thread() is threading.main_thread():
+        previous = signal.signal(signal.SIGINT, lambda *_: pressed.set())
+    try:
+        yield pressed
+    finally:
+        if previous is not None:
+            signal.signal(signal.SIGINT, previous)
 
 
 def stream(
     port: str, library: str | Path, rate: int | None = None, timeout_s: float = 5
 ) -> Generator[tuple[float, Array], None, None]:
-    """§2.3: (rate, rows) as samples arrive. A row is the packet time in s, then STREAMED.
+    """§2.3: (rate in Hz, rows) as samples arrive, until Ctrl-C.
 
-    Without `rate`, 600 Hz if the headset has it unlocked, else 300. Ends on Ctrl-C.
+    A row is the packet time in s, then CHANNELS without Pz and EARS in µV against Pz, then the
+    trigger. Without `rate`, 600 Hz if the headset has it unlocked, else 300.
     """
-    try:
-        libdsi = CDLL(str(Path(library).resolve()))
-        api = {name: getattr(libdsi, f"DSI_{name}") for name in SIGNATURES}
-    except (OSError, AttributeError) as error:
-        raise ValueError(f"{library} is not the vendor's libDSI for this system: {error}") from None
-    for name, (result, *arguments) in SIGNATURES.items():
-        api[name].restype, api[name].argtypes = result, arguments
-
-    def check() -> None:
-        if error := api["ClearError"]():
-            raise ValueError(f"the headset reports: {error.decode(errors='replace').strip()}")
-
-    def call(name: str, *arguments: Any) -> Any:
-        result = api[f"Headset_{name}"](*arguments)
-        check()
-        return result
-
-    def on_sample(headset: int, packet_time_s: float, data: int) -> None:
-        rows.append([packet_time_s, *map(api["Channel_GetSignal"], channels)])
-
-    rows: list[list[float]] = []
-    callback, stop = CALLBACK(on_sample), threading.Event()
-    headset, handler = call("New", None), None
-    if threading.current_thread() is threading.main_thread():
-        # ctypes would swallow a KeyboardInterrupt inside the callback, and the sample with it.
-        handler = signal.signal(signal.SIGINT, lambda *_: stop.set())
-    try:
-        call("Connect", headset, port.encode())
-        unlocked = call("GetFeatureAvailability", headset, b"SampleRate")
-        rate = rate or (600 if unlocked else 300)
-        if unlocked:
-            call("ConfigureADC", headset, rate, 0)
-        if (actual := call("GetSamplingRate", headset)) != rate:
-            locked = "" if unlocked else ": other rates are locked, so ask the vendor"
-            raise ValueError(f"the headset runs at {actual:g} Hz, not {rate}{locked}")
-        call("ChooseChannels", headset, ",".join(STREAMED).encode(), b"Pz", 0)
-        channels = [call("GetChannelByIndex", headset, i) for i in range(len(STREAMED))]
-        call("SetSampleCallback", headset, callback, None)
-        call("StartDataAcquisition", headset)
-        heard = time.monotonic()
-        while not stop.is_set():
-            api["Headset_Idle"](headset, 0.05)
-            if rows:  # hand over what came before any error
-                yield actual, np.array(rows)
-                rows.clear()
-                heard = time.monotonic()
-            check()
-            if time.monotonic() - heard > timeout_s:
+    with _libdsi_ctrl_c() as ctrl_c, closing(_Libdsi(library)) as headset:
+        rate_hz = headset.connect(port, rate)
+        headset.start()
+        last_heard_s = time.monotonic()
+        while not ctrl_c.is_set():
+            rows = headset.listen(seconds=0.05)
+            if len(rows):
+                yield rate_hz, rows
+                last_heard_s = time.monotonic()
+            headset.check()
+            if time.monotonic() - last_heard_s > timeout_s:
                 raise ValueError(f"the link is lost: no sample for {timeout_s:g} s")
-    finally:
-        api["Headset_SetSampleCallback"](headset, CALLBACK(), None)
-        api["Headset_StopDataAcquisition"](headset)
-        api["Headset_Idle"](headset, 1)
-        api["Headset_Delete"](headset)
-        api["ClearError"]()
-        if handler is not None:
-            signal.signal(signal.SIGINT, handler)
 
 
 def record(
@@ -262,113 +626,19 @@ def record(
     """§2.3: `stream`, with each block on disk for `read_csv` before it is passed on."""
     if Path(path).exists():
         raise ValueError(f"{path} exists, and a recording is never overwritten")
+    sensors = _Libdsi.STREAMED[:-1]
+    row_format = "%.5f," + "%.2f," * len(sensors) + "%d,"  # the time, the sensors, the trigger
     with closing(stream(port, library, rate, **options)) as blocks:
-        for first in itertools.islice(blocks, 1):  # no file until there is a sample
-            with open(path, "x", encoding="utf-8") as file:
-                file.write(f"# Sample_Frequency_(Hz) =,{first[0]:g}\n# Sensor_Data_Units =,uV\n")
-                file.write("# Reference location:,Pz\n")
-                file.write(f"Time,{','.join(STREAMED[:-1])},Trigger,Comments\n")
-                for block in itertools.chain([first], blocks):
-                    np.savetxt(file, block[1], "%.5f," + "%.2f," * (len(STREAMED) - 1) + "%d,")
-                    file.flush()
-                    yield block
-
-
-# §2.4 Triggers
-
-
-def pulses(trigger: Array, shortest: int = 3) -> Array:
-    """The first sample of each pulse. Lines glitch: fill one-sample holes, drop short spikes."""
-    high = np.r_[False, np.asarray(trigger) != 0, False]
-    high[1:-1] |= high[:-2] & high[2:]
-    rise, fall = np.flatnonzero(np.diff(high)).reshape(-1, 2).T
-    return rise[fall - rise >= shortest]
-
-
-def match(pulse_s: Array, shown_s: Array, tolerance_s: float = 0.025) -> tuple[Array, Array]:
-    """Each word's time in the recording, and whether a pulse confirms it.
-
-    `shown_s` is on the stimulus program's clock, which has its own zero and may drift by 0.1%.
-    Pairs of a word and a pulse are tried as anchors of a line between the clocks. The line that
-    matches most words wins, provided that no different matching does as well.
-    """
-    pulse_s, shown_s = np.asarray(pulse_s, float), np.asarray(shown_s, float)
-    words, count = len(shown_s), len(pulse_s)
-    refusal = f"cannot match {words} words to {count} pulses by time"
-    if min(words, count) < 3:
-        raise ValueError(f"{refusal}: too few")
-    borders = (pulse_s[1:] + pulse_s[:-1]) / 2
-
-    def nearest(expected_s: Array) -> Array:
-        pulse = np.searchsorted(borders, expected_s)
-        return np.where(np.abs(pulse_s[pulse] - expected_s) <= tolerance_s, pulse, -1)
-
-    def grow(word: int, pulse: int) -> tuple[Array, Array]:
-        since = shown_s - shown_s[word]
-        expected_s, reach = pulse_s[pulse] + since, 8
-        while reach < 4 * words:  # refit on twice as many words, so that drift never adds up
-            near = np.arange(max(0, word - reach), min(words, word + reach + 1))
-            found = nearest(expected_s[near])
-            x, y = since[near[found >= 0]], pulse_s[found[found >= 0]]
-            if len(x) < 3:
-                break
-            slope = np.cov(x, y)[0, 1] / (x.var(ddof=1) or 1)
-            expected_s = y.mean() + np.clip(slope, 0.999, 1.001) * (since - x.mean())
-            reach *= 2
-        return nearest(expected_s), expected_s
-
-    anchors = []
-    for word in np.unique(np.linspace(0, words - 1, 9).astype(int)):
-        since = shown_s[max(0, word - 8) : word + 9] - shown_s[word]
-        low, high = word + min(0, count - words) - 20, word + max(0, count - words) + 21
-        options = np.arange(max(0, low), min(count, high))
-        share = (nearest(pulse_s[options, None] + since) >= 0).mean(1)
-        anchors += [(word, pulse) for pulse in options[share >= 0.6 * share.max()]]
-    if len(anchors) > 10_000:
-        raise ValueError(f"{refusal}: too many alignments fit")
-    lines = [grow(word, pulse) for word, pulse in anchors]
-    found, expected_s = max(lines, key=lambda line: (line[0] >= 0).sum())
-    ok = found >= 0
-    if ok.sum() < max(min(words, count, 10), 0.8 * min(words, count)):
-        raise ValueError(f"{refusal}: at best {ok.sum()} fit; are both from the same run?")
-    for other, _ in lines:
-        if (other >= 0).sum() == ok.sum() and (other == found)[ok].mean() < 0.5:
-            raise ValueError(f"{refusal}: the timing is so regular that two alignments fit")
-    ok &= np.bincount(found[ok], minlength=count)[found] == 1  # one pulse is not two words
-    return np.where(ok, pulse_s[found], expected_s), ok
-
-
-# §2.4 Filters
-
-
-def ringing(sos: Array, rate: float) -> int:
-    """Samples until the impulse response falls under 0.1% of its peak: the pad that MNE uses."""
-    response = np.abs(sosfilt(sos, np.eye(1, round(10 * rate))[0]))
-    return int(np.flatnonzero(response > 0.001 * response.max())[-1])
-
-
-def clean(eeg: Array, rate: float, mains_hz: float = 50, zero_phase: bool = False) -> Array:
-    """§2.4: linear detrend, band-stop at mains ± 1 Hz, band-pass 1 to 80 Hz, on (C, S).
-
-    Both filters are 4th-order Butterworth; an edge past half the rate is left out. Choice: they
-    are causal, because zero phase carries the next word's response back into a window.
-    """
-    band = ((1, 80), "bandpass") if rate / 2 > 80 else (1, "highpass")
-    stop = [((mains_hz - 1, mains_hz + 1), "bandstop")] if rate / 2 > mains_hz + 1 else []
-    filters = [butter(4, hz, kind, fs=rate, output="sos") for hz, kind in (*stop, band)]
-    out = np.array(eeg, np.float64, order="C")
-    t = np.linspace(-1, 1, out.shape[-1])
-    for x in out.reshape(-1, len(t)):  # a channel at a time stays in the processor's cache
-        x -= x.mean() + t * ((x * t).sum() / (t * t).sum())
-        if zero_phase:
-            for sos in filters:
-                x[:] = sosfiltfilt(sos, x, padlen=min(ringing(sos, rate), len(t) - 1))
-        else:
-            x[:] = sosfilt(np.concatenate(filters), x)
-    return out
-
-
-def resample(eeg: Array, rate: float, new_rate: float) -> Array:
-    """The signal at another rate, with no delay: time t is sample t × new_rate."""
-    ratio = Fraction(new_rate / rate).limit_denominator(100_000)
-    return eeg if ratio == 1 else resample_poly(eeg, ratio.numerator, ratio.denominator, axis=-1)
+        first = next(blocks, None)
+        if first is None:  # no file until there is a sample
+            return
+        rate_hz, _ = first
+        with open(path, "x", encoding="utf-8") as file:
+            file.write(f"# Sample_Frequency_(Hz) =,{rate_hz:g}\n")
+            file.write("# Sensor_Data_Units =,uV\n")
+            file.write("# Reference location:,Pz\n")
+            file.write(f"Time,{','.join(sensors)},Trigger,Comments\n")
+            for _, rows in itertools.chain([first], blocks):
+                np.savetxt(file, rows, row_format)
+                file.flush()
+                yield rate_hz, rows

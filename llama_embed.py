@@ -1,7 +1,10 @@
 """§2.5: words to the hidden states of a Llama-architecture model, straight from safetensors.
 
-Shapes: L tokens, D model width, H query heads, K key-value heads, d head size.
-"Choice" marks where the paper is silent.
+In order: the model's settings, its block, a word's token, the model's files, and `embed`, which
+is the one to call. "Choice" marks where the paper is silent.
+
+Shapes: L tokens, D model width, M feed-forward width, H query heads, K key-value heads, d head
+size, V tokens in the vocabulary.
 """
 
 from __future__ import annotations
@@ -10,8 +13,9 @@ import json
 import math
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,17 +24,174 @@ from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 from torch import Tensor
 
-PARTS = (  # the weights of a block
-    *("input_layernorm", "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    *("self_attn.o_proj", "post_attention_layernorm"),
-    *("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),
+# The model's settings and weights
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """How Llama 3 slows RoPE's low frequencies, for a longer context than it first learned."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """What the forward pass needs of config.json, under the names that it has there."""
+
+    num_hidden_layers: int  # blocks
+    hidden_size: int  # D
+    num_attention_heads: int  # H
+    head_dim: int  # d
+    rms_norm_eps: float
+    rope_theta: float
+    rope_scaling: RopeScaling | None
+    max_position_embeddings: int  # the largest L
+    bos_token_id: int
+
+
+class BlockWeights(NamedTuple):
+    """One block's weights, under the names of Meta's model.py where those are telling."""
+
+    attention_norm: Tensor  # (D,)
+    wq: Tensor  # (H d, D)
+    wk: Tensor  # (K d, D)
+    wv: Tensor  # (K d, D)
+    wo: Tensor  # (D, H d)
+    ffn_norm: Tensor  # (D,)
+    gate: Tensor  # (M, D)
+    up: Tensor  # (M, D)
+    down: Tensor  # (D, M)
+
+
+PARTS = (  # the same nine, as Hugging Face's files name them
+    "input_layernorm",
+    "self_attn.q_proj",
+    "self_attn.k_proj",
+    "self_attn.v_proj",
+    "self_attn.o_proj",
+    "post_attention_layernorm",
+    "mlp.gate_proj",
+    "mlp.up_proj",
+    "mlp.down_proj",
 )
+
+
+# §2.5 The forward pass
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """(L, D) in float32, to (L, D) in the dtype of the weights."""
+    mean_square = x.square().mean(dim=-1, keepdim=True)
+    normed = x * torch.rsqrt(mean_square + eps)
+    return (normed * weight).to(weight.dtype)
+
+
+def _slow_low_frequencies(frequency: Tensor, scaling: RopeScaling) -> Tensor:
+    """A component that turns often in the original context stays, and a slow one is slowed."""
+    turns = scaling.original_max_position_embeddings * frequency / (2 * math.pi)
+    ramp = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
+    kept = ramp.clamp(0, 1)
+    return frequency * (kept + (1 - kept) / scaling.factor)
+
+
+def rope_angles(config: ModelConfig, length: int) -> Tensor:
+    """(L, d / 2), the angle by which RoPE turns each pair of components at each position."""
+    d = config.head_dim
+    frequency = 1 / config.rope_theta ** (torch.arange(0, d, 2) / d)  # radians per token
+    if config.rope_scaling:
+        frequency = _slow_low_frequencies(frequency, config.rope_scaling)
+    position = torch.arange(length).float()
+    return torch.outer(position, frequency)
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """RoPE on (..., L, d). In Hugging Face's weights, component j pairs with j + d / 2."""
+    cos = angles.cos()
+    sin = angles.sin()
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+
+
+def _heads(x: Tensor, head_dim: int) -> Tensor:
+    """(L, heads × d) to (1, heads, L, d). Torch's flash attention wants that batch of one."""
+    return x.view(1, len(x), -1, head_dim).transpose(1, 2)
+
+
+def _attention(x: Tensor, w: BlockWeights, angles: Tensor, head_dim: int) -> Tensor:
+    """Causal attention on (L, D), in which H / K query heads share each key and value."""
+    q = _heads(F.linear(x, w.wq), head_dim)  # (1, H, L, d)
+    k = _heads(F.linear(x, w.wk), head_dim)  # (1, K, L, d)
+    v = _heads(F.linear(x, w.wv), head_dim)  # (1, K, L, d)
+    q = _rotate(q, angles)
+    k = _rotate(k, angles)
+    out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)  # (1, H, L, d)
+    out = out.transpose(1, 2).reshape(len(x), -1)  # (L, H d)
+    return F.linear(out, w.wo)
+
+
+def _feed_forward(x: Tensor, w: BlockWeights) -> Tensor:
+    """SwiGLU on (L, D)."""
+    return F.linear(F.silu(F.linear(x, w.gate)) * F.linear(x, w.up), w.down)
+
+
+def block(x: Tensor, w: BlockWeights, angles: Tensor, config: ModelConfig) -> Tensor:
+    """§2.5: one Llama block. The stream x (L, D) stays float32, whatever the weights' dtype."""
+    eps = config.rms_norm_eps
+    h = x + _attention(_rms_norm(x, w.attention_norm, eps), w, angles, config.head_dim)
+    return h + _feed_forward(_rms_norm(h, w.ffn_norm, eps), w)
+
+
+# §2.5 The token that stands for a word
+
+
+def core_end(word: str) -> int:
+    """§2.5: the index of the core word's last character (the word's last, if it has no core)."""
+    to_last_letter = re.match(r".*[^\W_]", word, re.DOTALL)
+    if not to_last_letter:
+        return len(word) - 1
+    return to_last_letter.end() - 1
+
+
+def tokenize(tokenizer: Tokenizer, words: Sequence[str], bos: int) -> tuple[Tensor, Tensor]:
+    """§2.5: a run's token ids (L,), and where each core word's last token is among them.
+
+    Choice: one BOS, then the words as shown, joined by spaces. Without a BOS the first word
+    would take position 0, whose hidden states are a hundred times the usual size.
+    """
+    encoding = tokenizer.encode(" ".join(words), add_special_tokens=False)
+    ids = torch.tensor([bos, *encoding.ids])
+
+    # In characters of the joined text:
+    token_starts = [start for start, _ in encoding.offsets]
+    word_starts = np.cumsum([0] + [len(word) + 1 for word in words])[:-1]
+    core_ends = word_starts + [core_end(word) for word in words]
+
+    # If n tokens start at or before a character, the last of them is ids[n], as ids[0] is the BOS.
+    last_token = np.searchsorted(token_starts, core_ends, side="right")
+    return ids, torch.from_numpy(last_token)
+
+
+# The model's files
+
+_SUPPORTED: dict[str, tuple] = {  # other values would give wrong numbers and no error
+    "model_type": ("llama",),
+    "hidden_act": (None, "silu"),
+    "attention_bias": (None, False),
+    "mlp_bias": (None, False),
+    "rope_type": ("default", "llama3"),
+    "partial_rotary_factor": (None, 1),
+    "quantization_config": (None,),
+}
 
 
 def fetch(model: str, name: str) -> Path:
     """One file of a model, from its folder or from the Hugging Face hub."""
     if Path(model).is_dir():
-        if not (path := Path(model, name)).is_file():
+        path = Path(model, name)
+        if not path.is_file():
             raise ValueError(f"{model} has no {name}; use a model in Hugging Face's format")
         return path
     from huggingface_hub import errors, hf_hub_download
@@ -49,122 +210,134 @@ def fetch(model: str, name: str) -> Path:
         ) from None
 
 
-class Weights:
-    """Tensors by name. A shard is fetched when it is first needed, and mapped, not read whole."""
-
-    def __init__(self, model: str) -> None:
-        self.model, self.shard = model, dict[str, str]()
-        try:
-            self.paths = {"": fetch(model, "model.safetensors")}
-        except ValueError:
-            index = fetch(model, "model.safetensors.index.json")
-            self.paths, self.shard = {}, json.loads(index.read_bytes())["weight_map"]
-
-    def __getitem__(self, name: str) -> Tensor:
-        key = f"model.{name}.weight"
-        if (shard := self.shard.get(key, "")) not in self.paths:
-            self.paths[shard] = fetch(self.model, shard)
-        try:
-            with safe_open(self.paths[shard], "pt") as file:
-                return file.get_tensor(key)
-        except SafetensorError as error:
-            raise ValueError(f"cannot read {key} from {self.paths[shard]}: {error}") from None
+def _read_json(path: Path) -> dict:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} is damaged: it holds no JSON object")
+    return content
 
 
-def read_config(model: str) -> dict[str, Any]:
-    """config.json with its defaults. Refuses whatever would give wrong numbers and no error."""
-    given = json.loads(fetch(model, "config.json").read_bytes())
-    config = {key: value for key, value in given.items() if value is not None}
-    config |= config.get("rope_scaling") or config.get("rope_parameters") or {}
-    config.setdefault("rope_type", config.get("type", "default"))
-    supported: dict[str, tuple] = {
-        "model_type": ("llama",),
-        "hidden_act": (None, "silu"),
-        "attention_bias": (None, False),
-        "mlp_bias": (None, False),
-        "rope_type": ("default", "llama3"),
-        "partial_rotary_factor": (None, 1),
-        "quantization_config": (None,),
-    }
-    for key, allowed in supported.items():
-        if config.get(key) not in allowed:
+def _read_settings(model: str) -> dict:
+    """config.json as one flat table. RoPE's settings have had several places and names in it."""
+    given = _read_json(fetch(model, "config.json"))
+    settings = {key: value for key, value in given.items() if value is not None}
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        raise ValueError(f"{model} has the RoPE settings {rope!r}, which are no JSON object")
+    settings |= rope
+    settings.setdefault("rope_type", settings.get("type", "default"))
+    return settings
+
+
+def read_config(model: str) -> ModelConfig:
+    """A model's config.json, with Llama's defaults. Refuses what `block` does not compute."""
+    settings = _read_settings(model)
+    for key, allowed in _SUPPORTED.items():
+        if settings.get(key) not in allowed:
             raise ValueError(
-                f"{model} has {key} = {config.get(key)!r}, which is not supported; use an "
+                f"{model} has {key} = {settings.get(key)!r}, which is not supported; use an "
                 "unquantised Llama-architecture model such as HuggingFaceTB/SmolLM2-135M"
             )
-    defaults = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 2048}
-    head_dim = config["hidden_size"] // config["num_attention_heads"]
-    return {**defaults, "bos_token_id": 1, "head_dim": head_dim, **config}
+
+    def number(key: str, kind: type[float], default: float | None = None, least: int = 1) -> Any:
+        value = settings.get(key, default)
+        if value is None:
+            raise ValueError(f"the config.json of {model} lacks {key}")
+        if not isinstance(value, (int, kind)) or not value >= least:
+            raise ValueError(f"the config.json of {model} is damaged: {key} is {value!r}")
+        return value
+
+    rope_scaling = None
+    if settings["rope_type"] == "llama3":
+        rope_scaling = RopeScaling(
+            factor=number("factor", float),
+            low_freq_factor=number("low_freq_factor", float, least=0),
+            high_freq_factor=number("high_freq_factor", float, least=0),
+            original_max_position_embeddings=number("original_max_position_embeddings", int),
+        )
+    width = number("hidden_size", int)
+    heads = number("num_attention_heads", int)
+    return ModelConfig(
+        num_hidden_layers=number("num_hidden_layers", int, least=0),
+        hidden_size=width,
+        num_attention_heads=heads,
+        head_dim=number("head_dim", int, default=width // heads),
+        rms_norm_eps=number("rms_norm_eps", float, default=1e-6, least=0),
+        rope_theta=number("rope_theta", float, default=10_000.0),
+        rope_scaling=rope_scaling,
+        max_position_embeddings=number("max_position_embeddings", int, default=2048),
+        bos_token_id=number("bos_token_id", int, default=1, least=0),
+    )
 
 
-def core_end(word: str) -> int:
-    """§2.5: the index of the core word's last character (the word's last, if it has no core)."""
-    core = re.match(r".*[^\W_]", word, re.DOTALL)
-    return (core.end() if core else len(word)) - 1
+def _read_tokenizer(model: str) -> Tokenizer:
+    path = fetch(model, "tokenizer.json")
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # the library has no narrower kind
+        raise ValueError(f"{path} is damaged: {error}") from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.encode_special_tokens = True  # a word that spells a special token is still text
+    return tokenizer
 
 
-def tokenize(tokenizer: Tokenizer, words: Sequence[str], bos: int) -> tuple[Tensor, Tensor]:
-    """§2.5: a run's token ids, and where each core word's last token is among them.
+class _Checkpoint:
+    """A model's weights. A shard is fetched when it is first needed, and mapped, not read whole."""
 
-    Choice: one BOS, then the words as shown, joined by spaces. Without a BOS the first word
-    would take position 0, whose hidden states are a hundred times the usual size.
-    """
-    encoding = tokenizer.encode(" ".join(words), add_special_tokens=False)
-    starts = np.cumsum([0] + [len(word) + 1 for word in words])[:-1]
-    ends = starts + [core_end(word) for word in words]
-    # The last token to start at or before that character; counting them steps over the BOS.
-    last = np.searchsorted([start for start, _ in encoding.offsets], ends, side="right")
-    return torch.tensor([bos, *encoding.ids]), torch.from_numpy(last)
+    def __init__(self, model: str, config: ModelConfig) -> None:
+        self.model = model
+        self.config = config
+        self.fetched: dict[str, Path] = {}
+        self.shard_of: dict[str, str] | None = None  # None where one file holds every weight
+        try:
+            self.fetched["model.safetensors"] = fetch(model, "model.safetensors")
+        except ValueError:
+            index = fetch(model, "model.safetensors.index.json")
+            self.shard_of = _read_json(index).get("weight_map")
+            if not isinstance(self.shard_of, dict):
+                raise ValueError(f"{index} is damaged: it has no weight_map") from None
 
+    def tensor(self, name: str) -> Tensor:
+        key = f"model.{name}.weight"
+        shard = "model.safetensors" if self.shard_of is None else self.shard_of.get(key)
+        if not isinstance(shard, str):
+            raise ValueError(f"the index of {self.model} names no file for {key}")
+        if shard not in self.fetched:
+            self.fetched[shard] = fetch(self.model, shard)
+        try:
+            with safe_open(self.fetched[shard], "pt") as file:
+                return file.get_tensor(key)
+        except SafetensorError as error:
+            raise ValueError(f"cannot read {key} from {self.fetched[shard]}: {error}") from None
 
-def rope_angles(config: dict[str, Any], length: int) -> Tensor:
-    """(L, d / 2) rotation angles, with Llama 3's slowing of the low frequencies."""
-    d = config["head_dim"]
-    frequency = 1 / config["rope_theta"] ** (torch.arange(0, d, 2) / d)
-    if config["rope_type"] == "llama3":
-        low, high = config["low_freq_factor"], config["high_freq_factor"]
-        turns = config["original_max_position_embeddings"] * frequency / (2 * math.pi)
-        smooth = ((turns - low) / (high - low)).clamp(0, 1)
-        frequency = frequency * (smooth + (1 - smooth) / config["factor"])
-    return torch.outer(torch.arange(length).float(), frequency)
+    def input_embeddings(self, runs: list[Tensor], device: str | torch.device) -> list[Tensor]:
+        """Layer 0: each run's token ids (L,) to its float32 stream (L, D)."""
+        table = self.tensor("embed_tokens")  # (V, D)
+        if any(ids.max() >= len(table) for ids in runs):
+            raise ValueError(f"{self.model} has token ids past its {len(table)} embeddings")
+        return [table[ids].to(device, torch.float32) for ids in runs]
 
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE as Hugging Face weights expect it: component j pairs with j + d / 2."""
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
-
-
-def attention(q: Tensor, k: Tensor, v: Tensor, strip: int = 192) -> Tensor:
-    """Causal attention of q (L, H, d) on k and v (L, K, d); H / K query heads share each pair.
-
-    Queries go in strips that skip their future: on a CPU, twice as fast as torch's own kernel.
-    """
-    length, _, d = q.shape
-    q = q.unflatten(1, (k.shape[1], -1)).permute(1, 2, 0, 3)  # (K, H / K, L, d)
-    k, v = k.permute(1, 2, 0).contiguous(), v.transpose(0, 1).contiguous()
-    future, out = q.new_full((strip, strip), -math.inf).triu(1), []
-    for start in range(0, length, strip):
-        end = min(start + strip, length)
-        scores = (q[:, :, start:end] * d**-0.5).flatten(1, 2) @ k[:, :, :end]
-        scores.view(-1, end - start, end)[:, :, start:] += future[: end - start, : end - start]
-        out.append((scores.softmax(-1) @ v[:, :end]).view(-1, end - start, d))
-    return torch.cat(out, dim=1).transpose(0, 1).flatten(1)  # (L, H d)
+    def block(self, index: int, device: str | torch.device, dtype: torch.dtype) -> BlockWeights:
+        parts = [self.tensor(f"layers.{index}.{part}").to(device, dtype) for part in PARTS]
+        weights = BlockWeights(*parts)
+        query_size = self.config.num_attention_heads * self.config.head_dim
+        if weights.wq.shape != (query_size, self.config.hidden_size):
+            raise ValueError(f"the weights of {self.model} lack the sizes in its config.json")
+        return weights
 
 
-def block(x: Tensor, weights: list[Tensor], cos: Tensor, sin: Tensor, eps: float) -> None:
-    """One Llama block, in place on the float32 stream x (L, D), in the dtype of the weights."""
-    attention_norm, wq, wk, wv, wo, mlp_norm, gate, up, down = weights
+# §2.5 Targets
 
-    def rms_norm(weight: Tensor) -> Tensor:
-        scale = (x.square().mean(-1, keepdim=True) + eps).rsqrt()
-        return (x * scale).mul_(weight).to(weight.dtype)
+_LENGTH_STEP = 32  # matrix products are faster on a multiple of this many tokens
 
-    h, cos, sin = rms_norm(attention_norm), cos[: len(x), None], sin[: len(x), None]
-    q, k, v = (F.linear(h, w).unflatten(1, (-1, 2 * cos.shape[-1])) for w in (wq, wk, wv))
-    x += F.linear(attention(rotate(q, cos, sin), rotate(k, cos, sin), v), wo)
-    h = rms_norm(mlp_norm)
-    x += F.linear(F.silu(F.linear(h, gate), inplace=True).mul_(F.linear(h, up)), down)
+
+def _padded(ids: Tensor) -> Tensor:
+    """The padding comes last, so that no word of a causal model sees it."""
+    return F.pad(ids, (0, -len(ids) % _LENGTH_STEP))
 
 
 @torch.no_grad()
@@ -184,37 +357,36 @@ def embed(
     """
     model = str(model)
     config = read_config(model)
-    blocks = config["num_hidden_layers"]
+    blocks = config.num_hidden_layers
     for layer in layers:
         if not 0 <= layer <= blocks:
             raise ValueError(f"{model} has no layer {layer}; choose one from 0 to {blocks}")
-    if any(isinstance(words, str) or not len(words) for words in runs):
-        raise ValueError("each run must be a list of one or more words")
+    for words in runs:
+        is_list = not isinstance(words, str) and len(words) > 0
+        if not is_list or not all(isinstance(word, str) for word in words):
+            raise ValueError("each run must be a list of one or more words")
     if not runs or not layers:
         return {layer: [] for layer in layers}
-    tokenizer = Tokenizer.from_file(str(fetch(model, "tokenizer.json")))
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    tokenizer.encode_special_tokens = True  # a word that spells a special token is still text
-    tokens, last = zip(*(tokenize(tokenizer, r, config["bos_token_id"]) for r in runs), strict=True)
-    longest, limit = max(map(len, tokens)), config["max_position_embeddings"]
-    if max(layers) and longest > limit:
+
+    tokenizer = _read_tokenizer(model)
+    tokenized = [tokenize(tokenizer, words, config.bos_token_id) for words in runs]
+    ids, last_tokens = zip(*tokenized, strict=True)
+    longest = max(map(len, ids))
+    limit = config.max_position_embeddings
+    if max(layers) > 0 and longest > limit:
         raise ValueError(f"a run has {longest} tokens and {model} takes {limit}; split the run")
 
-    weights = Weights(model)
-    table = weights["embed_tokens"]
-    padded = [F.pad(ids, (0, -len(ids) % 32)) for ids in tokens]  # faster, and unseen: it is last
-    streams = [table[ids].to(device, torch.float32) for ids in padded]
-    del table
-    angles, out = rope_angles(config, longest + 32).to(device), {}
-    cos, sin = angles.cos(), angles.sin()
+    checkpoint = _Checkpoint(model, config)
+    streams = checkpoint.input_embeddings([_padded(run) for run in ids], device)  # each (L, D)
+    angles = rope_angles(config, max(map(len, streams))).to(device)
+    states = {}
     for layer in range(max(layers) + 1):
-        if layer:
-            parts = [weights[f"layers.{layer - 1}.{part}"].to(device, dtype) for part in PARTS]
+        if layer > 0:
+            weights = checkpoint.block(layer - 1, device, dtype)
             for x in streams:
-                block(x, parts, cos, sin, config["rms_norm_eps"])
-            del parts
+                x[:] = block(x, weights, angles[: len(x)], config)
+            del weights  # before the next block's are read
             on_block()
         if layer in layers:
-            out[layer] = [x[rows].cpu() for x, rows in zip(streams, last, strict=True)]
-    return out
+            states[layer] = [x[rows].cpu() for x, rows in zip(streams, last_tokens, strict=True)]
+    return states
