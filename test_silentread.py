@@ -1,71 +1,53 @@
-"""The tests, in the paper's order. SILENTREAD_SHARED names a folder of real files, and turns on
-the checks that need those files or download SmolLM2."""
+"""Tests of the four method files alone, in the paper's order. Copy it along with them.
 
+They need pytest and hypothesis. A test that compares with MNE or transformers skips without it,
+and those of the serial port skip without a C compiler. SILENTREAD_SHARED names a folder of real
+files, and turns on the tests that need those files or download SmolLM2.
+"""
+
+import copy
 import csv
 import itertools
 import json
 import math
 import os
-import pkgutil
 import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from dataclasses import asdict, replace
+import weakref
+from collections import Counter, defaultdict
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
-import h5py
-import mne
 import numpy as np
-import pandas as pd
 import pytest
-import scipy.io
 import scipy.stats
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
-from transformers import AutoModel, LlamaConfig, LlamaForCausalLM
+from torch import nn
 
 import dsi24
 import eval as metrics
 import llama_embed
 import silentread
 from silentread import Config, Decoder, Run
-from study import (
-    align,
-    audit,
-    cache,
-    claims,
-    cli,
-    compare,
-    fits,
-    formats,
-    linear,
-    literal,
-    machine,
-    recordings,
-    report,
-    reproduce,
-    simulate,
-    sweeps,
-    tables,
-    text,
-)
-from study.words import Words, read_words
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
-mne.set_log_level("error")
 
-ROOT, BIN = Path(__file__).parent, Path(sys.executable).parent
+HERE = Path(dsi24.__file__).parent
+METHOD_FILES = ("dsi24", "llama_embed", "silentread", "eval")
 SHARED = Path(os.environ.get("SILENTREAD_SHARED", "")) / "data"
 real = pytest.mark.skipif(not os.environ.get("SILENTREAD_SHARED"), reason="needs real files")
 SMOL = "HuggingFaceTB/SmolLM2-135M"
-PASSAGES = simulate.passages(None)
 AWKWARD = (
     "“Holmes’s café,” said Żaneta: don’t pay £1,250.75 for O’Neill's (naïve) corkscrew.".split()
 )
@@ -84,13 +66,7 @@ TINY = Config(
 COLUMNS = "P3 C3 F3 Fz F4 C4 P4 Cz CM A1 Fp1 Fp2 T3 T5 O1 O2 X3 X2 F7 F8 X1 A2 T6 T4".split()
 
 
-def run_cli(capsys, *arguments):
-    status = cli.main([str(argument) for argument in arguments])
-    return status, *capsys.readouterr()
-
-
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.S)
+# Made-up data
 
 
 def export(eeg, rate, trigger=0):
@@ -133,17 +109,58 @@ def planted(count=10, words=60, strength=6.0, **changes):
     return runs
 
 
-@pytest.fixture(scope="session")
-def llama(tmp_path_factory):
+def presentation(words, seed=0):
+    """Onsets in seconds, with the paper's jitter and breaks."""
+    steps = 0.5 + np.random.default_rng(seed).uniform(0, 0.1, words)
+    return 3 + np.cumsum(steps + 6 * (np.isin(np.arange(words), range(100, words, 100))))
+
+
+@cache
+def passages():
+    """40 runs of 600 made-up words in sentences, by Zipf's law. Common words are short."""
+    rng = np.random.default_rng(0)
+    vocabulary = {}
+    while len(vocabulary) < 4000:
+        length = 1 + rng.poisson(0.7 * math.log(2 + len(vocabulary)))
+        letters = [rng.choice(list("aeiou" if i % 2 else "bdghklmnprstw")) for i in range(length)]
+        vocabulary["".join(letters)] = None
+    frequency = 1 / np.arange(1, 4001)
+    words = rng.choice(list(vocabulary), 40 * 600, p=frequency / frequency.sum()).tolist()
+    marks = rng.choice(["", ",", ".", "?”"], len(words), p=[0.86, 0.07, 0.06, 0.01]).tolist()
+    shown = []
+    for word, mark, mark_before in zip(words, marks, [".", *marks], strict=False):
+        starts_sentence = mark_before in (".", "?”")
+        shown.append((word.capitalize() if starts_sentence else word) + mark)
+    return [shown[i : i + 600] for i in range(0, len(shown), 600)]
+
+
+def prose(runs, length=None, dim=16, seed=0):
+    """Text with a random target for each word: words, run, target and a generator."""
+    rng = np.random.default_rng(seed)
+    texts = [passage[:length] for passage in passages()[:runs]]
+    words = np.concatenate(texts)
+    run = np.repeat(np.arange(runs), [len(text) for text in texts])
+    word = metrics.codes(cores(words))
+    vectors = rng.normal(size=(word.max() + 1, dim))
+    return words, run, vectors[word], rng
+
+
+def cores(words):
+    return np.array([metrics.core(word) for word in words])
+
+
+def write_llama(folder, texts):
     """A small, random, sharded model with Llama-3.1's RoPE and grouped key-value heads."""
-    folder, tokenizer = tmp_path_factory.mktemp("llama"), Tokenizer(models.BPE())
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=1500, special_tokens=["<s>"], initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train_from_iterator(map(" ".join, PASSAGES), trainer)
+    tokenizer.train_from_iterator(texts, trainer)
     tokenizer.save(str(folder / "tokenizer.json"))
+
     rope = dict(
         rope_type="llama3",
         rope_theta=5e5,
@@ -152,7 +169,8 @@ def llama(tmp_path_factory):
         high_freq_factor=4.0,
         original_max_position_embeddings=8192,
     )
-    config = LlamaConfig(
+    config = dict(
+        model_type="llama",
         vocab_size=1500,
         hidden_size=32,
         intermediate_size=48,
@@ -163,69 +181,81 @@ def llama(tmp_path_factory):
         rope_parameters=rope,
         max_position_embeddings=131072,
         bos_token_id=0,
-        initializer_range=0.1,
         rms_norm_eps=1e-5,
+        tie_word_embeddings=True,
     )
-    torch.manual_seed(0)
-    model = LlamaForCausalLM(config)
-    for name, weight in model.named_parameters():
-        if "norm" in name:
-            weight.data.uniform_(0.5, 1.5)
-    model.save_pretrained(folder, max_shard_size="300KB")
+    (folder / "config.json").write_text(json.dumps(config))
+
+    generator = torch.Generator().manual_seed(0)
+
+    def matrix(*shape):
+        return 0.1 * torch.randn(shape, generator=generator)
+
+    def norm():
+        return 0.5 + torch.rand(32, generator=generator)
+
+    shards = defaultdict(dict)
+    shards[0] = {"model.embed_tokens.weight": matrix(1500, 32)}
+    for layer in range(21):
+        parts = {
+            "input_layernorm": norm(),
+            "self_attn.q_proj": matrix(128, 32),
+            "self_attn.k_proj": matrix(64, 32),
+            "self_attn.v_proj": matrix(64, 32),
+            "self_attn.o_proj": matrix(32, 128),
+            "post_attention_layernorm": norm(),
+            "mlp.gate_proj": matrix(48, 32),
+            "mlp.up_proj": matrix(48, 32),
+            "mlp.down_proj": matrix(32, 48),
+        }
+        for part, weight in parts.items():
+            shards[1 + layer // 4][f"model.layers.{layer}.{part}.weight"] = weight
+    shards[6]["model.norm.weight"] = norm()
+
+    weight_map = {}
+    for number, shard in shards.items():
+        name = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors"
+        save_file(shard, folder / name, {"format": "pt"})
+        weight_map |= dict.fromkeys(shard, name)
+    index = {"metadata": {}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return folder
 
 
-@pytest.fixture(scope="session")
-def simulated(tmp_path_factory):
-    simulate.simulate(folder := tmp_path_factory.mktemp("simulated"), 10)
-    return folder
+# Refusals
 
 
-@pytest.fixture(scope="session")
-def quick(tmp_path_factory, llama):
-    """Flags for a fit of a few seconds."""
-    flags = "--preset quick --rate-hz 50 --width 2 --head 16 --dim 8 --epochs 2"
-    flags += " --transformer-layers 1 --transformer-heads 1"
-    return [*flags.split(), "--llm", str(llama), "--cache", str(tmp_path_factory.mktemp("cache"))]
+def refused(cause, function, *arguments, **options):
+    """Whether the call ends in a ValueError that names the cause, from a method file's `raise`."""
+    with pytest.raises(ValueError, match=cause) as caught:
+        function(*arguments, **options)
+    last = caught.traceback[-1]
+    return Path(last.path).stem in METHOD_FILES and str(last.statement).strip().startswith("raise")
 
 
-# §2.2 Text and the simulated participant
+# §2.3 and S0: channels and the CSV export
 
 
-def test_the_stories_are_long_enough_and_fall_into_fifty_runs():
-    assert sum(map(len, PASSAGES)) > 30_000 and len(PASSAGES) >= 50
-    assert all(500 < len(run) < 700 for run in PASSAGES[:-1])
-    assert len(list(simulate.STORIES.glob("*.txt"))) == 10
+@pytest.mark.parametrize(
+    "label, name",
+    [("EEG FP1-Pz", "Fp1"), ("Fp1.", "Fp1"), (" t7 ", "T3"), ("Cz-REF", "Cz"), ("F3-F4", "F3-F4")],
+)
+def test_a_site_is_a_label_without_decoration(label, name):
+    assert dsi24.site(label) == name
 
 
-def test_a_gutenberg_download_gives_the_words_of_the_clean_text(tmp_path):
-    story = (simulate.STORIES / "01-lighthouse.txt").read_text("utf-8")
-    wrapped = re.sub(r"(.{60,}?) ", "\\1\n", story.replace("—", "--").replace(" the ", " _the_ "))
-    marks = [f"*** {end} OF THE PROJECT GUTENBERG EBOOK A TALE ***" for end in ("START", "END")]
-    book = "\n".join(["\ufeffA preface " * 400, marks[0], wrapped, marks[1], "licence " * 900])
-    (tmp_path / "book.txt").write_text(book, "utf-8", newline="\r\n")
-    assert simulate.passages(tmp_path / "book.txt") == simulate.passages(
-        write(tmp_path / "clean.txt", [story])
-    )
+def test_both_files_list_the_same_channels():
+    assert dsi24.CHANNELS == silentread.CHANNELS
 
 
-def test_the_simulator_follows_the_protocol(simulated, tmp_path):
-    first, last = (read_words(simulated / f"run-{r:04d}.tsv") for r in (1, 10))
-    assert (first.isi[0], last.isi[0], last.onset[0], last.word) == (0.1, 0, 3, PASSAGES[9])
-    jitter = last.duration - [
-        {10: 0.6, 11: 0.7, 12: 0.8}.get(len(w), 0.5 if len(w) < 10 else 0.9) for w in last.word
-    ]
-    assert 0 <= jitter.min() < jitter.max() <= 0.1001
-    breaks = np.flatnonzero(np.diff(last.onset) - last.duration[:-1] > 5.99)
-    assert breaks[:3].tolist() == [99, 199, 299]
-    assert first.exclude.any() and not last.exclude.any() and len(first.word) > len(PASSAGES[0])
-    runs = recordings.Data(simulated, tmp_path).runs(TINY)
-    assert 0.04 < 1 - np.concatenate([run.included for run in runs]).mean() < 0.11
-    with pytest.raises(ValueError, match="never overwritten"):
-        simulate.simulate(simulated, 2)
+def test_the_mean_of_the_ear_clips_is_subtracted():
+    sensors = {"Cz": np.array([10.0]), "A1": np.array([1.0]), "A2": np.array([3.0])}
+    assert dsi24.linked_ears(sensors) == {"Cz": 8}
 
 
-# §2.3 The CSV export
+def test_scalp_electrodes_named_like_ears_are_left_alone():
+    sensors = {"A1": np.array([1.0]), "A2": np.array([3.0]), "A3": np.array([10.0])}
+    assert dsi24.linked_ears(sensors) == {"A1": 1, "A2": 3, "A3": 10}
 
 
 def decimal_commas(line):
@@ -267,37 +297,62 @@ CSV_FORMS = {
 @pytest.mark.parametrize("form", CSV_FORMS)
 @pytest.mark.parametrize("rate", [300, 600])
 def test_every_form_of_an_export_reads_alike(tmp_path, form, rate):
-    eeg, trigger = noise(700), np.arange(700) // 50 % 2 * 4
-    got = dsi24.read_csv(write(tmp_path / "a.csv", CSV_FORMS[form](export(eeg, rate, trigger))))
-    assert got.rate == rate and not got.lost.any() and got.channels == silentread.CHANNELS
+    eeg = noise(700)
+    trigger = np.arange(700) // 50 % 2 * 4
+    lines = CSV_FORMS[form](export(eeg, rate, trigger))
+    got = dsi24.read_csv(write(tmp_path / "a.csv", lines))
+    assert got.rate == rate
+    assert got.channels == dsi24.CHANNELS
+    assert not got.lost.any()
     np.testing.assert_allclose(got.eeg, eeg, atol=1e-9)
     np.testing.assert_array_equal(got.trigger, trigger)
 
 
-@pytest.mark.parametrize(
-    "spoil, cause",
-    [
-        (
-            lambda ls: [
-                *ls[:5],
-                *(",".join(str(int(c or 0)) for c in decimal_commas(x).split(",")) for x in ls[5:]),
-            ],
-            "spreadsheet",
-        ),
-        (lambda ls: [*ls[:5], *ls[:4:-1]], "sorted"),
-        (lambda ls: [*ls, ls[-1]], "repeated"),
-        (lambda ls: [x.replace("=,600", "=,300") for x in ls], "300 Hz"),
-        (lambda ls: [x.replace("uV", "mV") for x in ls], "unit is mV"),
-        (lambda ls: [x.replace("O1", "X9") for x in ls], "lacks the channels O1"),
-        (lambda ls: [x.replace("A1", "X9") for x in ls], "ear clips"),
-        (lambda ls: [*ls[:9], re.sub(",[^,]*", ",nan", ls[9], count=1), *ls[10:]], "NaN"),
-        (lambda ls: ls[5:], "column names"),
-        (lambda ls: ls[:5], "no samples"),
-    ],
-)
-def test_an_export_that_cannot_be_read_correctly_is_refused(tmp_path, spoil, cause):
-    with pytest.raises(ValueError, match=f"a.csv: .*{cause}"):
-        dsi24.read_csv(write(tmp_path / "a.csv", spoil(export(noise(700), 600))))
+def through_a_spreadsheet(lines):
+    """Each half of a number with a decimal comma is read as a whole number, and written back."""
+    rows = [decimal_commas(line).split(",") for line in lines[5:]]
+    return [*lines[:5], *(",".join(str(int(cell or 0)) for cell in row) for row in rows)]
+
+
+def with_cell(lines, text):
+    """The fifth sample's first channel replaced."""
+    return [*lines[:9], re.sub(",[^,]*", f",{text}", lines[9], count=1), *lines[10:]]
+
+
+def with_short_row(lines):
+    lines = [decimal_commas(line) for line in lines]
+    return [*lines[:9], lines[9][:30], *lines[10:]]
+
+
+def with_two_hours_lost(lines):
+    time_s, rest = lines[-1].split(",", 1)
+    return [*lines[:-1], f"{float(time_s) + 256 * 30:.4f},{rest}"]
+
+
+CSV_FAULTS = {
+    "spreadsheet": through_a_spreadsheet,
+    "sorted": lambda ls: [*ls[:5], *reversed(ls[5:])],
+    "repeated": lambda ls: [*ls, ls[-1]],
+    "300 Hz": lambda ls: [x.replace("=,600", "=,300") for x in ls],
+    "unit is mV": lambda ls: [x.replace("uV", "mV") for x in ls],
+    "lacks the channels O1": lambda ls: [x.replace("O1", "X9") for x in ls],
+    "two columns are named O1": lambda ls: [x.replace("X1", "O1") for x in ls],
+    "ear clips": lambda ls: [x.replace("A1", "X9") for x in ls],
+    "row 5 has NaN": lambda ls: with_cell(ls, "nan"),
+    "could not convert string 'loose'": lambda ls: with_cell(ls, "loose"),
+    "cut short": with_short_row,
+    "split at decimal commas": lambda ls: [*map(decimal_commas, [*ls[:9], "pause", *ls[9:]])],
+    "cannot be split into cells": lambda ls: [*ls[:6], ls[6] + "x" * 200_000, *ls[7:]],
+    "skips more than 3600 s": with_two_hours_lost,
+    "column names": lambda ls: ls[5:],
+    "no samples": lambda ls: ls[:5],
+}
+
+
+@pytest.mark.parametrize("cause", CSV_FAULTS)
+def test_an_export_that_cannot_be_read_correctly_is_refused(tmp_path, cause):
+    lines = CSV_FAULTS[cause](export(noise(700), 600))
+    assert refused(f"a.csv: .*{cause}", dsi24.read_csv, write(tmp_path / "a.csv", lines))
 
 
 @given(
@@ -308,7 +363,8 @@ def test_an_export_that_cannot_be_read_correctly_is_refused(tmp_path, spoil, cau
     st.sampled_from(["tabs", "decimal commas", "quoted"]),
 )
 def test_lost_samples_leave_the_rest_in_place(tmp_path_factory, gaps, rate, form):
-    eeg, lost = noise(1500), np.zeros(1500, bool)
+    eeg = noise(1500)
+    lost = np.zeros(1500, bool)
     for start, length in gaps:
         lost[start : start + length] = True
     lines = export(eeg, rate)
@@ -329,34 +385,23 @@ def test_lost_samples_leave_the_rest_in_place(tmp_path_factory, gaps, rate, form
 )
 def test_real_exports(name, samples, first):
     got = dsi24.read_csv(SHARED / f"dsi24/dsi24_{name}.csv")
-    assert got.eeg.shape == (19, samples) and got.rate == 300 and not got.lost.any()
+    assert got.eeg.shape == (19, samples)
+    assert got.rate == 300
+    assert not got.lost.any()
     rows = [got.channels.index(channel) for channel in ("Fp1", "Cz", "Pz", "O2")]
     np.testing.assert_allclose(got.eeg[rows, 0], first, atol=1e-6)
 
 
 @real
-def test_other_real_files(capsys):
-    with pytest.raises(ValueError, match="28 fields under 31"):
-        dsi24.read_csv(SHARED / "dsi24/dsi24_v60_botched_comma_repair.csv")
-    with pytest.raises(ValueError, match="lacks the channels Fp1, Fp2, F7"):
-        dsi24.read_csv(SHARED / "dsi24/dsi7_v119_raw.csv")
-    for _, line in pd.read_csv(SHARED / "dsi24/dsi24_trigger_runs.txt").groupby("recording"):
-        assert len(dsi24.pulses(np.repeat(line.value, line.n_samples))) == 25
-    status, out, _ = run_cli(capsys, "check", SHARED / "dsi24/dsi24_v44_raw.csv")
-    assert status == 1 and "A1 is flat" in out
-    rest = formats.read_signal(SHARED / "other-formats/eegmat_rest.edf")
-    eeg = np.array([rest.eeg[name] for name in dsi24.CHANNELS])
-    assert rest.rate == 500 and 5 < eeg.std() < 20 and np.ptp(eeg[:, -400:], axis=1).max() < 1
-    assert (
-        "is flat for 1 of 182 s"
-        in run_cli(capsys, "check", SHARED / "other-formats/eegmat_rest.edf")[1]
-    )
-    events = read_words(SHARED / "other-formats/peers_events.tsv", "item_name", ["trial_type=WORD"])
-    assert (len(events.word), events.word[0], events.onset[0]) == (256, "SCULPTURE", 741.322)
-    books = [simulate.read_text(path) for path in (SHARED / "holmes").glob("*.txt")]
-    assert sum(len(simulate.split_words(book)) for book in books) == pytest.approx(
-        312_332, rel=0.005
-    )
+@pytest.mark.parametrize(
+    "name, cause",
+    [
+        ("dsi24_v60_botched_comma_repair", "28 fields under 31"),
+        ("dsi7_v119_raw", "lacks the channels Fp1, Fp2, F7"),
+    ],
+)
+def test_real_exports_that_cannot_be_read_are_refused(name, cause):
+    assert refused(cause, dsi24.read_csv, SHARED / f"dsi24/{name}.csv")
 
 
 # §2.3 The serial port
@@ -403,6 +448,8 @@ void DSI_Headset_Idle(void *h, double seconds) {
 
 @pytest.fixture(scope="session")
 def libdsi(tmp_path_factory):
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
     source = write(tmp_path_factory.mktemp("dsi") / "dsi.c", [STAND_IN])
     subprocess.run(["cc", "-shared", "-fPIC", "-o", source.with_suffix(".so"), source], check=True)
     return source.with_suffix(".so")
@@ -410,8 +457,11 @@ def libdsi(tmp_path_factory):
 
 @pytest.fixture
 def headset(tmp_path, monkeypatch):
+    """Gives the stand-in its samples: (19, S) µV against linked ears, of which `kept` arrive."""
+
     def load(eeg, rate=600, trigger=0, kept=slice(None), mode="plain"):
-        pz, time_s = eeg[16], 5 + np.arange(eeg.shape[1]) / rate
+        pz = eeg[16]
+        time_s = 5 + np.arange(eeg.shape[1]) / rate
         rows = np.array([time_s, *(np.delete(eeg, 16, 0) - pz), 3 - pz, -3 - pz, trigger + 0 * pz])
         rows.T[kept].tofile(tmp_path / "samples")
         monkeypatch.setenv("SAMPLES", str(tmp_path / "samples"))
@@ -427,59 +477,130 @@ def headset(tmp_path, monkeypatch):
 def test_a_recording_keeps_its_gaps_and_survives_a_lost_link(
     tmp_path, libdsi, headset, mode, rate, cause
 ):
-    eeg, kept = noise(2000), ~np.isin(np.arange(2000), [7, *range(500, 756)])
-    headset(eeg, rate, kept=kept, mode=mode)
-    with pytest.raises(ValueError, match=cause):
-        list(dsi24.record(tmp_path / "a.csv", "COM4", libdsi, timeout_s=0.3))
+    eeg = noise(2000)
+    kept = ~np.isin(np.arange(2000), [7, *range(500, 756)])
+    trigger = np.arange(2000) // 50 % 2
+    headset(eeg, rate, trigger, kept, mode)
+    assert refused(cause, list, dsi24.record(tmp_path / "a.csv", "COM4", libdsi, timeout_s=0.3))
     got = dsi24.read_csv(tmp_path / "a.csv")
-    assert got.rate == rate and (got.lost == ~kept).all()
+    assert got.rate == rate
+    np.testing.assert_array_equal(got.lost, ~kept)
+    np.testing.assert_array_equal(got.trigger[kept], trigger[kept])
     np.testing.assert_allclose(got.eeg[:, kept], eeg[:, kept], atol=1e-9)
 
 
-def test_record_refuses_and_leaves_no_file(tmp_path, libdsi, headset, capsys):
+def test_a_recording_is_never_overwritten(tmp_path):
+    path = write(tmp_path / "a.csv", ["precious"])
+    assert refused("never overwritten", list, dsi24.record(path, "COM4", tmp_path / "libDSI.so"))
+    assert path.read_text() == "precious\n"
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        ({"rate": 600}, "runs at 300 Hz, not 600: other rates are locked"),
+        ({"port": "COM9"}, "Failed to open"),
+        ({"library": __file__}, "not the vendor's"),
+    ],
+)
+def test_a_recording_that_cannot_start_leaves_no_file(tmp_path, libdsi, headset, change, cause):
     headset(noise(100), mode="locked")
-    old, new = write(tmp_path / "old.csv", ["precious"]), tmp_path / "new.csv"
-    for path, flags, cause in [
-        (old, [], "never overwritten"),
-        (new, ["--rate", 600], "locked"),
-        (new, ["--port", "COM9"], "Failed to open"),
-        (new, ["--library", old], "not the vendor's"),
-    ]:
-        status, _, err = run_cli(
-            capsys, "record", path, "--port", "COM4", "--library", libdsi, *flags
-        )
-        assert status == 1 and cause in err
-    assert old.read_text() == "precious\n" and not new.exists()
+    arguments = {"port": "COM4", "library": libdsi} | change
+    assert refused(cause, list, dsi24.record(tmp_path / "a.csv", **arguments))
+    assert not (tmp_path / "a.csv").exists()
+
+
+def test_a_closed_stream_gives_ctrl_c_back(libdsi, headset):
+    headset(noise(1000))
+    before = signal.getsignal(signal.SIGINT)
+    blocks = dsi24.stream("COM4", libdsi)
+    next(blocks)
+    assert signal.getsignal(signal.SIGINT) is not before
+    blocks.close()
+    assert signal.getsignal(signal.SIGINT) is before
 
 
 @pytest.mark.parametrize("how, status", [(signal.SIGINT, 0), (signal.SIGKILL, -9)])
 def test_ctrl_c_or_a_kill_leaves_a_readable_recording(tmp_path, libdsi, headset, how, status):
-    eeg, path = noise(100_000), tmp_path / "a.csv"
+    eeg = noise(100_000)
+    path = tmp_path / "a.csv"
     headset(eeg, mode="slow")
-    process = subprocess.Popen(
-        [BIN / "silentread", "record", path, "--port=COM4", "--library", libdsi]
-    )
+    code = "import sys, dsi24; list(dsi24.record(*sys.argv[1:]))"
+    process = subprocess.Popen([sys.executable, "-c", code, path, "COM4", libdsi], cwd=HERE)
     while process.poll() is None and not (path.exists() and path.stat().st_size > 50_000):
         time.sleep(0.01)
     process.send_signal(how)
     assert process.wait(30) == status
     got = dsi24.read_csv(path)
-    assert len(got.lost) > 300 and not got.lost.any()
-    np.testing.assert_allclose(got.eeg, eeg[:, : len(got.lost)], atol=1e-9)
+    samples = len(got.lost)
+    assert samples > 300
+    assert not got.lost.any()
+    np.testing.assert_allclose(got.eeg, eeg[:, :samples], atol=1e-9)
 
 
-# §2.4 Triggers and words files
+# §2.4 Filters
 
 
-def presentation(words, seed=0):
-    """Onsets in seconds, with the paper's jitter and breaks."""
-    steps = 0.5 + np.random.default_rng(seed).uniform(0, 0.1, words)
-    return 3 + np.cumsum(steps + 6 * (np.isin(np.arange(words), range(100, words, 100))))
+def mne_clean(eeg, rate, mains_hz=50, zero_phase=False):
+    """§2.4 through MNE."""
+    mne = pytest.importorskip("mne")
+    iir = {"order": 4, "ftype": "butter", "output": "sos"}
+    how = {"method": "iir", "phase": "zero" if zero_phase else "forward", "verbose": "error"}
+    eeg = mne.filter.detrend(eeg, 1)
+    eeg = mne.filter.notch_filter(eeg, rate, mains_hz, notch_widths=1, iir_params=dict(iir), **how)
+    return mne.filter.filter_data(eeg, rate, 1, 80, iir_params=dict(iir), **how)
+
+
+@pytest.mark.parametrize("rate, mains", [(600, 50), (300, 60)])
+@pytest.mark.parametrize("zero_phase", [False, True])
+def test_filters_match_mne(rate, mains, zero_phase):
+    eeg = noise(20 * rate, channels=3) + np.linspace(2000, 2300, 20 * rate)
+    expected = mne_clean(eeg, rate, mains, zero_phase)
+    np.testing.assert_allclose(dsi24.clean(eeg, rate, mains, zero_phase), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "rate, hz, gain",
+    [(600, 0.1, 0), (600, 10, 1), (600, 50, 0), (600, 280, 0), (100, 0.1, 0), (100, 45, 1)],
+)
+def test_the_filters_pass_their_band_alone(rate, hz, gain):
+    wave = np.sin(2 * np.pi * hz * np.arange(60 * rate) / rate)
+    settled = dsi24.clean(wave, rate)[10 * rate :]
+    assert settled.std() / wave.std() == pytest.approx(gain, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "function, arguments, cause",
+    [
+        (dsi24.clean, (noise(100), 2), "rate must be above 2 Hz"),
+        (dsi24.clean, (noise(100), math.nan), "rate must be above 2 Hz"),
+        (dsi24.clean, (noise(100), 600, 0), "mains at 0 Hz"),
+        (dsi24.clean, (noise(0), 600), "no samples"),
+        (dsi24.resample, (noise(100), 0, 600), "from 0 Hz"),
+        (dsi24.resample, (noise(100), 600, math.nan), "to nan Hz"),
+        (dsi24.pulses, (noise(100),), "trigger line"),
+        (dsi24.match, (noise(100), presentation(100)), "flat list"),
+    ],
+)
+def test_impossible_rates_and_shapes_are_refused(function, arguments, cause):
+    assert refused(cause, function, *arguments)
+
+
+# §2.4 Triggers
 
 
 def test_pulses_survive_glitches():
     line = [0, 0, 1, 0, 0, 0, 2, 2, 0, 2, 2, 0, 0, 1, 1, 0, 0, 8, 8, 8]
     assert dsi24.pulses(np.array(line)).tolist() == [6, 17]
+
+
+@real
+def test_real_trigger_lines_have_their_25_pulses():
+    lines = defaultdict(list)
+    with open(SHARED / "dsi24/dsi24_trigger_runs.txt", encoding="utf-8") as file:
+        for row in csv.DictReader(file):
+            lines[row["recording"]] += [float(row["value"])] * int(row["n_samples"])
+    assert {len(dsi24.pulses(np.array(line))) for line in lines.values()} == {25}
 
 
 @given(
@@ -494,395 +615,163 @@ def test_matching_by_time_never_mislabels(words, seed, drift, zero_s, missed, sp
     true_s = presentation(words, seed)
     heard = ~np.isin(np.arange(words), [k * words // 60 for k in missed])
     extra_s = true_s[[k * words // 60 for k in spurious]] - 0.2
-    shown_s = (
-        zero_s + true_s * (1 + drift) + np.random.default_rng(seed).uniform(-0.008, 0.008, words)
-    )
+    jitter_s = np.random.default_rng(seed).uniform(-0.008, 0.008, words)
+    shown_s = zero_s + true_s * (1 + drift) + jitter_s
     time_s, confirmed = dsi24.match(np.sort(np.r_[true_s[heard], extra_s]), shown_s)
     np.testing.assert_array_equal(confirmed, heard)
     np.testing.assert_array_equal(time_s[heard], true_s[heard])
 
 
-def test_matching_refuses_what_it_cannot_tell():
-    with pytest.raises(ValueError, match="same run"):
-        dsi24.match(presentation(600, 1), presentation(600, 2))
-    regular = 0.5 * np.arange(200)
-    with pytest.raises(ValueError, match="so regular"):
-        dsi24.match(regular[1:], regular)
-    assert np.flatnonzero(~dsi24.match(np.delete(regular, 70), regular)[1]).tolist() == [70]
-
-
-def test_with_only_words_a_wrong_count_is_refused_with_its_place():
-    true_s, words = presentation(300), [f"w{k}x" for k in range(300)]
-    missed, spurious = np.delete(true_s, 40), true_s[150] + 0.2
-    for pulse_s, message in [
-        (missed, "300 words and 299 trigger pulses.*missing near word 41"),
-        (np.sort([*true_s, spurious]), "300 words and 301 trigger pulses.*near word 152"),
-        (np.sort([*missed, spurious]), "would hide a missed one"),
-        (np.r_[missed, true_s[-1] + 9], "would hide a missed one"),
-        (np.r_[0.1, missed], "would hide a missed one"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            align.by_count(pulse_s, words)
-    for count in (101, 300):  # the word after the hundredth follows a break
-        np.testing.assert_array_equal(align.by_count(true_s[:count], words[:count]), true_s[:count])
-
-
-def test_a_log_and_its_recording_label_every_remaining_word(tmp_path, libdsi, headset):
-    onsets = np.round(600 * presentation(120)).astype(int)
-    eeg, trigger = noise(onsets[-1] + 900), np.zeros(onsets[-1] + 900)
-    for onset in [*np.delete(onsets, 30), onsets[70] + 150]:
-        trigger[onset : onset + 15] = 1
-    headset(eeg, trigger=trigger, kept=np.arange(len(trigger)) != onsets[90] + 100)
-    with pytest.raises(ValueError, match="went down"):
-        list(dsi24.record(tmp_path / "a.csv", "COM4", libdsi))
-    write(
-        tmp_path / "a.tsv",
-        ["word\tshown_at", *(f"w{k}x\t{812 + on / 600 * 1.0007}" for k, on in enumerate(onsets))],
-    )
-    (run,) = recordings.Data(tmp_path / "a.csv", tmp_path / "cache").runs(Config())
-    assert np.flatnonzero(run.excluded).tolist() == [30, 90]  # no pulse; a lost sample
-    np.testing.assert_array_equal(run.onsets[run.included], onsets[run.included])
+REGULAR_S = 0.5 * np.arange(200)
 
 
 @pytest.mark.parametrize(
-    "content",
+    "pulse_s, shown_s, cause",
     [
-        'word\tonset\texclude\n"Well,\t1.5\t0\nnull\t2\t1\ncafé"\t2.75\t0\n',
-        'Run 1\n\n Word \tOnset (s)\tEXCLUDED\r\n"""Well,"\t1.5\t\r\n'
-        '\t\t\r\nnull\t2\tTRUE\r\n"cafe\u0301"""\t2.75\tno',
-        '\ufeffonset;word;exclude\n1,5;"""Well,";0\n2;null;1\n2;null;1\n2,2;n/a;0\n2,75;"café""";0\n',
-        'word,onset_s,exclude,\n"""Well,",1.5,0,\nnull,2,1,\n"café""",2.75,0,\n',
+        (presentation(600, 1), presentation(600, 2), "same run"),
+        (REGULAR_S[1:], REGULAR_S, "so regular"),
+        (0.5 * np.arange(3000), REGULAR_S, "too many alignments"),
+        (REGULAR_S[:2], REGULAR_S, "200 words to 2 pulses by time: too few"),
     ],
 )
-def test_words_files_as_people_save_them(tmp_path, content):
-    words = read_words(write(tmp_path / "a.tsv", [content]))
-    assert words.word == ['"Well,', "null", 'café"']
-    assert words.onset.tolist() == [1.5, 2, 2.75] and words.exclude.tolist() == [False, True, False]
+def test_matching_refuses_what_it_cannot_tell(pulse_s, shown_s, cause):
+    assert refused(cause, dsi24.match, pulse_s, shown_s)
 
 
-@pytest.mark.parametrize(
-    "content, cause",
-    [
-        ("word\nwolf_1_17\nthe\nend", "look like labels"),
-        ("word\n12\n14\nend", "look like labels"),
-        ("item\na", "--word-column"),
-        ("word\tonset\na\t2\nb\t1", "reading order"),
-        ("word\tduration\na\t500", "give seconds"),
-        ("word\tonset\na\t999.5\nb\t1,000.5", "thousands"),
-        ("word\texclude\na\tperhaps", "use 1 or 0"),
-        ("word,onset\nwell,,1", "more cells"),
-        ('word,onset\n"it,1\nis,2\nlate",3', "runs over rows"),
-        ("word\tgroup\na\t1\nb\t", "group is empty"),
-    ],
-)
-def test_ambiguous_words_files_are_refused(tmp_path, content, cause):
-    with pytest.raises(ValueError, match=f"a.tsv: .*{cause}"):
-        read_words(write(tmp_path / "a.tsv", [content]))
+def test_regular_timing_is_matched_where_both_ends_fix_it():
+    time_s, confirmed = dsi24.match(np.delete(REGULAR_S, 70), REGULAR_S)
+    assert np.flatnonzero(~confirmed).tolist() == [70]
+    assert time_s[70] == pytest.approx(REGULAR_S[70])
 
 
-# §2.4 Filters, formats and windows
+def test_one_pulse_confirms_neither_of_two_words():
+    pulse_s = presentation(100)
+    _, confirmed = dsi24.match(pulse_s, np.insert(pulse_s, 41, pulse_s[40] + 0.01))
+    assert np.flatnonzero(~confirmed).tolist() == [40, 41]
 
 
-@pytest.mark.parametrize("rate, mains", [(600, 50), (300, 60)])
-@pytest.mark.parametrize("zero_phase", [False, True])
-def test_filters_match_mne(rate, mains, zero_phase):
-    eeg = noise(20 * rate, channels=3) + np.linspace(2000, 2300, 20 * rate)
-    expected = literal.mne_clean(eeg, rate, mains, zero_phase)
-    np.testing.assert_allclose(dsi24.clean(eeg, rate, mains, zero_phase), expected, atol=1e-6)
+# §2.4 Windows
 
 
 @pytest.mark.parametrize("lock, start_s", [("onset", 5.0), ("centre", 5.1), ("offset", 5.2)])
 @pytest.mark.parametrize(
     "rate, new_rate", [(600, 600), (600, 200), (300, 600), (500, 600), (1000, 200)]
 )
-def test_an_impulse_lands_on_the_right_sample(tmp_path, lock, start_s, rate, new_rate):
+def test_an_impulse_lands_on_the_right_sample(lock, start_s, rate, new_rate):
     eeg = noise(10 * rate) / 10
     eeg[3, round(5.3 * rate)] = 200
-    np.savez(tmp_path / "a.npz", eeg=eeg, rate=rate, channels=dsi24.CHANNELS)
-    write(tmp_path / "a.tsv", ["word\tonset\tduration", "one\t4.98\t0.7", "two\t7\t0.5"])
-    config = Config(rate_hz=new_rate, lock=lock, zero_phase=True, latency_s=0.02, reject_uv=1000)
-    x = silentread.windows(recordings.Data(tmp_path, tmp_path / ".c").runs(config)[0], config)
-    assert x.shape == (2, 19, new_rate // 2)
-    assert divmod(int(x[0].argmax()), x.shape[2]) == (3, round((5.3 - start_s) * new_rate))
+    eeg = dsi24.resample(dsi24.clean(eeg, rate, zero_phase=True), rate, new_rate)
+    onsets = np.array([5 * new_rate])
+    offsets = np.array([round(5.7 * new_rate)])
+    run = Run(eeg, onsets, ["one"], offsets=offsets, rate_hz=new_rate)
+    (window,) = silentread.windows(run, Config(lock=lock))
+    channel, sample = np.unravel_index(int(window.argmax()), window.shape)
+    assert window.shape == (19, new_rate // 2)
+    assert channel == 3
+    assert sample == round((5.3 - start_s) * new_rate)
 
 
-def test_rejection_scaling_baseline_and_shift():
-    eeg, lost = np.tile(np.arange(1000) / 20, (19, 1)), np.arange(1000) == 620
-    eeg[0, 249], eeg[17, 410], eeg[1, 355] = -100.1, 500, 101  # Fp1, O1, and just past a window
-    onsets, words = np.array([5, 100, 200, 300, 400, 500, 600, 700, 960]), [*"abcde…ghi"]
-    run = Run(eeg, onsets, words, excluded=onsets == 700, lost=lost, rate_hz=100)
+def ramp():
+    """A run at 100 Hz whose signal tells its sample, at 1 / 20 µV each, with one of each fault."""
+    eeg = np.tile(np.arange(1000) / 20, (19, 1))
+    eeg[0, 249] = -100.1  # Fp1, on a window's last sample
+    eeg[1, 355] = 101  # just past a window
+    eeg[17, 410] = 500  # O1
+    onsets = np.array([5, 100, 200, 300, 400, 500, 600, 700, 960])
+    lost = np.arange(1000) == 620
+    return Run(eeg, onsets, [*"abcde…ghi"], excluded=onsets == 700, lost=lost, rate_hz=100)
 
-    def kept(**changes):
-        return onsets[silentread.reject(run, Config(**changes)).included].tolist()
 
-    assert kept() == [5, 100, 300] and kept(channels=sweeps.NO_VISUAL) == [5, 100, 300, 400]
-    assert kept(shift_s=0.1) == [100] and kept(baseline=True) == [100, 300]
-    one = silentread.reject(run, Config(shift_s=0.1))
-    np.testing.assert_allclose(
-        silentread.windows(one, Config())[0], eeg[:, 100:150] / 100, rtol=1e-6
-    )
-    based = (eeg[:, 100:150] - eeg[:, 90:100].mean()) / 100
-    np.testing.assert_allclose(silentread.windows(one, Config(baseline=True))[0], based, atol=1e-7)
-    rng, config = np.random.default_rng(0), Config(shift_s=0.1)
-    starts = {
-        round(2000 * float(silentread.windows(one, config, rng)[0, 0, 0])) for _ in range(400)
+@pytest.mark.parametrize(
+    "change, kept",
+    [
+        ({}, [5, 100, 300]),
+        ({"channels": ("Fp1", "Fp2", "Cz")}, [5, 100, 300, 400]),
+        ({"shift_s": 0.1}, [100]),
+        ({"baseline": True}, [100, 300]),
+    ],
+)
+def test_rejection_looks_at_all_that_a_window_may_need(change, kept):
+    run = silentread.reject(ramp(), Config(**change))
+    assert run.onsets[run.included].tolist() == kept
+
+
+def test_rejection_gives_each_trials_reason():
+    run = silentread.reject(ramp(), Config())
+    assert dict(zip(run.onsets.tolist(), run.reasons, strict=True)) == {
+        5: "",
+        100: "",
+        200: "amplitude",
+        300: "",
+        400: "amplitude",
+        500: "no letter or digit",
+        600: "lost samples",
+        700: "excluded",
+        960: "outside the recording",
     }
-    assert starts == set(range(90, 111))
-    with pytest.raises(ValueError, match="duration"):
-        kept(lock="offset")
 
 
-def write_edf(path, eeg, rate, labels):
-    count, seconds = len(eeg), eeg.shape[1] // rate
-    head = [
-        (0, 8),
-        ("", 160),
-        ("01.01.20", 8),
-        ("00.00.00", 8),
-        (256 * (count + 1), 8),
-        ("", 44),
-        (seconds, 8),
-        (1, 8),
-        (count, 4),
-    ]
-    head += [(label, 16) for label in labels]
-    for value, width in [
-        ("", 80),
-        ("uV", 8),
-        (-1000, 8),
-        (1000, 8),
-        (-32000, 8),
-        (32000, 8),
-        ("", 80),
-        (rate, 8),
-        ("", 32),
-    ]:
-        head += [(value, width)] * count
-    samples = np.round(32 * eeg).astype("<i2").reshape(count, seconds, rate).transpose(1, 0, 2)
-    path.write_bytes("".join(str(v).ljust(w) for v, w in head).encode() + samples.tobytes())
+def test_a_second_rejection_keeps_the_reasons():
+    once = silentread.reject(ramp(), Config())
+    assert silentread.reject(once, Config()).reasons == once.reasons
 
 
-def write_h5(path, eeg, stamps_s, words, start_s, target=-1, alarm=-1):
-    times = [(f"stimulus_{end}_time", "f8") for end in ("start", "end")]
-    table = np.zeros(
-        len(words) + 5,
-        [
-            ("word", h5py.string_dtype()),
-            *times,
-            ("is_target_event", "?"),
-            ("response_time_s", "f8"),
-        ],
-    )
-    table["word"] = ""
-    for i, (word, at) in enumerate(zip(words, start_s, strict=True)):
-        table[i] = word, at, at + 0.5, i == target, 0.4 if i == alarm else np.nan
-    with h5py.File(path, "w") as file:
-        file["eeg_data"], file["eeg_timestamps"], file["stimulus_data"] = eeg, stamps_s, table
-        mapping = json.dumps(dict(enumerate(dsi24.CHANNELS)))
-        file.create_group("metadata").attrs.update(
-            eeg_sampling_rate=600, eeg_channel_mapping=mapping, subject_id="s1", isi_duration=0.1
-        )
+def one_trial():
+    """The ramp, with only its trial at sample 100."""
+    run = ramp()
+    return replace(run, excluded=run.onsets != 100)
 
 
-def test_one_run_gives_the_same_windows_in_every_format(simulated, tmp_path):
-    file, table = np.load(simulated / "run-0010.npz"), read_words(simulated / "run-0010.tsv")
-    eeg, trigger = file["eeg"][:, :18000].astype(float), file["trigger"][:18000]
-    onset_s = table.onset[table.onset < 30]
-    words = table.word[: len(onset_s)]
-    np.savez(tmp_path / "npz.npz", eeg=eeg, rate=600, channels=dsi24.CHANNELS, trigger=trigger)
-    write(tmp_path / "csv_raw.csv", export(eeg, 600, trigger))
-    write(tmp_path / "csv_filtered.csv", export(0 * eeg, 600, trigger))
-    write_h5(tmp_path / "h5.h5", eeg, 50 + np.arange(18000) / 600, words, 50 + onset_s)
-    labels = [f"EEG {name}-Pz" for name in (*np.delete(dsi24.CHANNELS, 16), "A1", "A2")]
-    (tmp_path / "sub-01").mkdir()
-    write_edf(
-        tmp_path / "sub-01/sub-01_eeg.edf",
-        np.r_[np.delete(eeg, 16, 0), np.zeros((2, 18000))] - eeg[16],
-        600,
-        labels,
-    )
-    rows = [f"{at}\tn/a\t{word}" for at, word in zip(onset_s, words, strict=True)]
-    write(tmp_path / "sub-01/sub-01_events.tsv", ["onset\tduration\tword", "-1\tn/a\tn/a", *rows])
-    modern = [
-        {"T3": "T7", "T4": "T8", "T5": "P7", "T6": "P8"}.get(n, n.upper()) for n in dsi24.CHANNELS
-    ]
-    info = mne.create_info([*modern, "STI"], 600, ["eeg"] * 19 + ["stim"])
-    mne.io.RawArray(np.r_[eeg / 1e6, trigger[None]], info, first_samp=77).save(
-        tmp_path / "fif_raw.fif"
-    )
-    eeg.T.astype("<f4").tofile(tmp_path / "samples.eeg")
-    write(
-        tmp_path / "bv.vhdr",
-        [
-            "Brain Vision Data Exchange Header File Version 1.0",
-            "[Common Infos]",
-            "Codepage=UTF-8",
-            "DataFile=samples.eeg",
-            "MarkerFile=bv.vmrk",
-            "DataFormat=BINARY",
-            "DataOrientation=MULTIPLEXED",
-            "NumberOfChannels=19",
-            f"SamplingInterval={1e6 / 600}",
-            "[Binary Infos]",
-            "BinaryFormat=IEEE_FLOAT_32",
-            "[Channel Infos]",
-            *(f"Ch{i + 1}={name},,1,µV" for i, name in enumerate(modern)),
-        ],
-    )
-    marks = [f"Mk{i + 1}=Stimulus,S  1,{round(600 * at) + 1},1,0" for i, at in enumerate(onset_s)]
-    write(
-        tmp_path / "bv.vmrk",
-        ["Brain Vision Data Exchange Marker File, Version 1.0", "[Marker Infos]", *marks],
-    )
-    events = np.rec.fromarrays(
-        [["word"] * len(words), (600 * onset_s).round() + 1], names="type,latency"
-    )
-    eeglab = dict(
-        data=eeg,
-        srate=600.0,
-        nbchan=19,
-        pnts=18000,
-        trials=1,
-        xmin=0.0,
-        xmax=17999 / 600,
-        event=events,
-        chanlocs=np.rec.fromarrays([modern], names="labels"),
-    )
-    scipy.io.savemat(tmp_path / "lab.set", {"EEG": eeglab}, appendmat=False)
-    for name in ("npz", "csv", "fif", "bv", "lab"):
-        write(tmp_path / f"{name}.txt", words)
-
-    runs = {run.name: run for run in recordings.Data(tmp_path, tmp_path / ".cache").runs(Config())}
-    precision_uv = {"csv_raw.csv": 0.15, "sub-01/sub-01_eeg.edf": 0.05}
-    assert len(runs) == 7 and runs["sub-01/sub-01_eeg.edf"].group == "sub-01"
-    for name, run in runs.items():
-        assert run.words == words
-        x, expected = (100 * silentread.windows(r, Config()) for r in (run, runs["npz.npz"]))
-        np.testing.assert_allclose(x, expected, atol=precision_uv.get(name, 1e-3), err_msg=name)
+def test_a_window_is_in_units_of_100_microvolts():
+    (window,) = silentread.windows(one_trial(), Config())
+    np.testing.assert_allclose(window, ramp().eeg[:, 100:150] / 100, rtol=1e-6)
 
 
-def test_hdf5_with_bursts_a_gap_and_the_one_back_task(tmp_path):
-    sample, onsets = np.delete(np.arange(24000), range(12000, 12300)), np.arange(900, 23000, 330)
-    stamps_s = (
-        900
-        + sample / 600 * 1.0001
-        + np.random.default_rng(0).uniform(-0.015, 0.015, 2000)[sample // 12]
-    )
-    write_h5(
-        tmp_path / "a.h5",
-        noise(len(sample)),
-        stamps_s,
-        ["é"] * len(onsets),
-        900 + onsets / 600 * 1.0001,
-        3,
-        5,
-    )
-    (run,) = recordings.Data(tmp_path, tmp_path / ".cache").runs(Config())
-    assert run.excluded[[3, 5, 33, 34]].all() and run.excluded.sum() < 10 and run.isi_s == 0.1
-    assert np.abs(sample[run.onsets] - onsets)[run.included].max() <= 4  # the stamps err by 9
+def test_the_baseline_is_the_100_ms_before_the_onset():
+    eeg = ramp().eeg
+    (window,) = silentread.windows(one_trial(), Config(baseline=True))
+    np.testing.assert_allclose(window, (eeg[:, 100:150] - eeg[:, 90:100].mean()) / 100, atol=1e-7)
 
 
-def test_cut_epochs_keep_their_rate_and_never_borrow_from_a_neighbour(tmp_path):
-    eeg = np.random.default_rng(0).normal(0, 10, (4, 1, 114))
-    np.savez(tmp_path / "a.npz", eeg=eeg, rate=128, channels=["roi"], tmin=-12 / 128)
-    write(
-        tmp_path / "a.tsv",
-        ["word\texclude\tduration", "a\t0\t.5", "b\t1\t.5", "c\t0\t1.4", "d\t0\t.5", "e\t0\t.5"],
-    )
-    data, config = recordings.Data(tmp_path, tmp_path / ".cache"), Config(channels=("ROI",))
-    np.testing.assert_allclose(
-        silentread.windows(data.runs(config)[0], config), eeg[..., 12:76] / 100, atol=1e-6
-    )
-    assert data.runs(replace(config, lock="offset"))[0].included.tolist() == [
-        True,
-        False,
-        False,
-        True,
-        True,
-    ]
-    with pytest.raises(ValueError, match="a.npz: every trial is rejected.*leave the recorded"):
-        data.runs(replace(config, window_s=0.9))
+def test_the_random_shift_takes_every_step_up_to_its_limit():
+    run = one_trial()
+    config = Config(shift_s=0.1)
+    rng = np.random.default_rng(0)
+    firsts = [float(silentread.windows(run, config, rng)[0, 0, 0]) for _ in range(400)]
+    assert {round(2000 * first) for first in firsts} == set(range(90, 111))
 
 
-def test_the_derco_recipe(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    tale, eeg = (
-        ["the", "big", "bad_ish", "wolf", "ran"],
-        np.random.default_rng(0).normal(0, 1e-5, (5, 19, 121)),
-    )
-    for person, kept in {"P1": [0, 1, 4], "P2": [0, 2, 4]}.items():
-        labels = pd.DataFrame({"word": [f"{tale[k]}_1_{k}" for k in kept]})
-        Path(f"DERCo/{person}/article_1").mkdir(parents=True)
-        epochs = mne.EpochsArray(
-            eeg[kept], mne.create_info(list(dsi24.CHANNELS), 100, "eeg"), tmin=-0.2, metadata=labels
-        )
-        epochs.save(f"DERCo/{person}/article_1/preprocessed_epoch.fif")
-    with pytest.raises(ValueError, match="look like labels"):
-        recordings.Data(Path("DERCo"), tmp_path / "cache").runs(Config())
-    exec(examples("data.md")[0], {})
-    first, second = recordings.Data(Path("derco-runs"), tmp_path / "cache").runs(Config())
-    assert (
-        first.words == second.words == ["the", "big", "bad_ish", "…", "ran"]
-        and second.group == "p2"
-    )
-    np.testing.assert_allclose(
-        silentread.windows(second, Config()), 1e4 * eeg[[0, 2, 4], :, 20:70], atol=1e-6
-    )
+def test_an_offset_lock_needs_durations():
+    assert refused("duration", silentread.reject, ramp(), Config(lock="offset"))
 
 
-def test_trigger_lines_that_rest_above_zero_and_scalp_electrodes_named_like_ears():
-    eeg, pulse = noise(3000, channels=3), (np.arange(3000) % 600 // 30 == 10).astype(int)
-    signal = formats.from_arrays(eeg, 600, ["A1", "A2", "A3"])
-    np.testing.assert_allclose(list(signal.eeg.values()), eeg, atol=1e-5)
-    words = Words(list("abcde"), np.zeros(5, bool))
-    assert align.onsets_s(formats.with_trigger(signal, 256 + pulse), words).tolist() == [
-        0.5,
-        1.5,
-        2.5,
-        3.5,
-        4.5,
-    ]
-    with pytest.raises(ValueError, match="rests high"):
-        align.onsets_s(formats.with_trigger(signal, 1 - pulse), words)
-
-
-def test_mains_is_found_and_caches_follow_content(tmp_path):
-    write(tmp_path / "a.tsv", ["word\tonset", "a\t5", "b\t6"])
-    for hz, size, expected in [(60, 0, 50), (50, 30, 50), (60, 30, 60)]:
-        eeg = noise(6000) + size * np.sin(2 * np.pi * hz * np.arange(6000) / 600)
-        np.savez(tmp_path / "a.npz", eeg=eeg, rate=600, channels=dsi24.CHANNELS)
-        data = recordings.Data(tmp_path, tmp_path / ".cache")
-        assert data.mains_hz == expected
-        np.testing.assert_allclose(data.runs(Config())[0].eeg, dsi24.clean(eeg, 600), atol=1e-3)
-
-
-def test_bad_data_are_named_before_any_training(tmp_path, capsys, quick):
-    good = noise(6000)
-    faults = {
-        "volts": (good / 1e6, "looks like volts"),
-        "nan": (np.where(np.arange(19)[:, None] == 9, np.nan, good), "Cz has NaN"),
-        "loud": (good * 100, "every trial is rejected"),
-        "turned": (good.T, "19 channels, samples"),
-        "alone": (good, "cannot split"),
-    }
-    for name, (eeg, cause) in faults.items():
-        write(tmp_path / name / "a.tsv", ["word\tonset", "a\t5", "b\t6"])
-        np.savez(tmp_path / name / "a.npz", eeg=eeg, rate=600, channels=dsi24.CHANNELS)
-        status, _, err = run_cli(capsys, "fit", tmp_path / name, "--out", tmp_path / ".out", *quick)
-        assert status == 1 and cause in err and err.count("\n") == 1
-        assert (name if name == "alone" else "a.npz") in err
-    status, out, _ = run_cli(capsys, "check", tmp_path)
-    assert status == 1 and all(cause in out for _, cause in faults.values())
+@pytest.mark.parametrize("own_hz, samples", [(None, 100), (600, 300)])
+def test_a_run_with_no_rate_takes_the_configs(own_hz, samples):
+    run = Run(noise(1000), np.array([100]), ["one"], rate_hz=own_hz)
+    assert silentread.windows(run, Config(rate_hz=200)).shape == (1, 19, samples)
 
 
 # §2.5 Targets
 
 
-def transformers_states(model, words, layers, dtype=torch.float32):
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return write_llama(tmp_path_factory.mktemp("llama"), [" ".join(run) for run in passages()])
+
+
+@pytest.fixture(params=["random", pytest.param(SMOL, marks=real)])
+def language_model(request, llama):
+    return llama if request.param == "random" else request.param
+
+
+def transformers_states(model, words, layers):
     """An independent route: the last token over the last letter or digit of each word."""
+    transformers = pytest.importorskip("transformers")
+    reference = transformers.AutoModel.from_pretrained(model, dtype=torch.float32)
     tokenizer = Tokenizer.from_file(str(llama_embed.fetch(str(model), "tokenizer.json")))
-    reference, rows, at = AutoModel.from_pretrained(model, dtype=dtype), [], 0
     encoding = tokenizer.encode(" ".join(words), add_special_tokens=False)
+    rows = []
+    at = 0
     for word in words:
         end = at + max((i for i, c in enumerate(word) if c.isalnum()), default=len(word) - 1)
         rows.append(1 + max(t for t, (a, b) in enumerate(encoding.offsets) if a <= end < b))
@@ -893,67 +782,103 @@ def transformers_states(model, words, layers, dtype=torch.float32):
     return {layer: states[layer][0, rows].float() for layer in layers}
 
 
-@pytest.mark.parametrize("name", ["random", pytest.param(SMOL, marks=real)])
-def test_hidden_states_match_transformers(llama, name):
-    model, words = llama if name == "random" else name, AWKWARD + PASSAGES[0][:300]
-    expected = transformers_states(model, words, (0, 20))
-    exact = llama_embed.embed([["Another", "run."], words], model)
-    rounded = llama_embed.embed([words], model, dtype=torch.bfloat16)
+def test_hidden_states_match_transformers(language_model):
+    words = AWKWARD + passages()[0][:300]
+    expected = transformers_states(language_model, words, (0, 20))
+    got = llama_embed.embed([["Another", "run."], words], language_model)
     for layer, states in expected.items():
-        assert ((exact[layer][1] - states).norm(dim=1) / states.norm(dim=1)).max() < 1e-4
-        cosine = F.cosine_similarity(rounded[layer][0], states)
-        assert cosine.mean() > 0.9995 and cosine.min() > 0.995
+        error = (got[layer][1] - states).norm(dim=1) / states.norm(dim=1)
+        assert error.max() < 1e-4
+
+
+def test_hidden_states_in_bfloat16_point_as_in_float32(language_model):
+    words = AWKWARD + passages()[0][:100]
+    exact = llama_embed.embed([words], language_model)
+    rounded = llama_embed.embed([words], language_model, dtype=torch.bfloat16)
+    assert not torch.equal(rounded[20][0], exact[20][0])
+    for layer in (0, 20):
+        cosine = F.cosine_similarity(rounded[layer][0], exact[layer][0])
+        assert cosine.mean() > 0.9995
+        assert cosine.min() > 0.995
+
+
+def test_a_hidden_state_does_not_depend_on_later_words(llama):
+    words = passages()[0][:60]
+    start, whole = llama_embed.embed([words[:20], words], llama)[20]
+    torch.testing.assert_close(start, whole[:20], atol=1e-4, rtol=1e-4)
+
+
+def test_memory_holds_one_blocks_weights(llama, monkeypatch):
+    block = llama_embed.block
+    used = []
+    alive = []
+
+    def watched(x, weights, *rest):
+        used.extend(weakref.ref(weight) for weight in weights)
+        return block(x, weights, *rest)
+
+    def count():
+        alive.append(sum(weight() is not None for weight in used))
+
+    monkeypatch.setattr(llama_embed, "block", watched)
+    llama_embed.embed([AWKWARD], llama, [3], on_block=count)
+    assert len(used) == 3 * len(llama_embed.PARTS)
+    assert alive == [0, 0, 0]  # each block's weights are gone before the next are read
 
 
 @real
-def test_llamas_own_tokenizer_and_config():
-    folder = SHARED / "llama-3.1-8b"
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+def test_llamas_own_tokenizer_gives_the_papers_example():
+    tokenizer = Tokenizer.from_file(str(SHARED / "llama-3.1-8b/tokenizer.json"))
     ids, last = llama_embed.tokenize(tokenizer, ["a", "corkscrew.", "Ż"], 128000)
-    assert ids[last[1]] == 39717 == tokenizer.token_to_id("crew") and last[2] == len(ids) - 1
-    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+    assert ids[last[1]] == tokenizer.token_to_id("crew")
+    assert last[2] == len(ids) - 1
 
+
+@real
+def test_llamas_own_config_gives_the_frequencies_of_transformers():
+    reference = pytest.importorskip("transformers.models.llama.modeling_llama")
+    folder = SHARED / "llama-3.1-8b"
+    expected = reference.LlamaRotaryEmbedding(reference.LlamaConfig.from_pretrained(folder))
     angles = llama_embed.rope_angles(llama_embed.read_config(str(folder)), 2)
-    torch.testing.assert_close(
-        angles[1],
-        LlamaRotaryEmbedding(LlamaConfig.from_pretrained(folder)).inv_freq,
-        rtol=1e-6,
-        atol=0,
-    )
+    torch.testing.assert_close(angles[1], expected.inv_freq, rtol=1e-6, atol=0)
 
 
 @settings(max_examples=300)
 @given(st.text(max_size=8) | st.text("aŻß9_’'.“ -", max_size=6))
 def test_both_files_find_the_same_core(word):
     end = llama_embed.core_end(word)
-    if core := metrics.core(word):
-        assert metrics.core(word[: end + 1]) == core and metrics.core(word[:end]) != core
+    core = metrics.core(word)
+    if core:
+        assert metrics.core(word[: end + 1]) == core
+        assert metrics.core(word[:end]) != core
     else:
         assert end == len(word) - 1
 
 
 def test_only_the_shards_that_a_layer_needs_are_downloaded(llama, monkeypatch):
-    import huggingface_hub
-
-    asked, shard = (
-        [],
-        json.loads((llama / "model.safetensors.index.json").read_text())["weight_map"],
-    )
+    asked = set()
 
     def download(model, name):
-        if model == "org/gated":
-            raise huggingface_hub.errors.GatedRepoError.__new__(
-                huggingface_hub.errors.GatedRepoError
-            )
-        asked.append(name)
+        asked.add(name)
         return (llama / name).resolve(strict=True)
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     llama_embed.embed([AWKWARD], "org/open", [2])
-    needed = {file for key, file in shard.items() if re.search(r"embed|layers\.[01]\.", key)}
-    assert set(asked) & set(shard.values()) == needed < set(shard.values())
-    with pytest.raises(ValueError, match="accept its licence"):
-        llama_embed.embed([AWKWARD], "org/gated")
+    shard_of = json.loads((llama / "model.safetensors.index.json").read_text())["weight_map"]
+    shards = set(shard_of.values())
+    needed = {file for key, file in shard_of.items() if re.search(r"embed|layers\.[01]\.", key)}
+    assert needed < shards
+    assert asked & shards == needed
+
+
+def test_a_gated_model_says_how_to_get_it(monkeypatch):
+    from huggingface_hub.errors import GatedRepoError
+
+    def download(model, name):
+        raise GatedRepoError.__new__(GatedRepoError)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert refused("accept its licence", llama_embed.embed, [AWKWARD], "org/gated")
 
 
 @pytest.mark.parametrize(
@@ -963,141 +888,263 @@ def test_only_the_shards_that_a_layer_needs_are_downloaded(llama, monkeypatch):
         ({"attention_bias": True}, "attention_bias"),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_type"),
         ({"num_hidden_layers": 16}, "no layer 20; choose one from 0 to 16"),
+        ({"max_position_embeddings": 8}, "takes 8; split the run"),
+        ({"hidden_size": None}, "lacks hidden_size"),
+        ({"rope_parameters": {"rope_type": "llama3"}}, "lacks factor"),
+        ({"rope_parameters": "llama3"}, "RoPE settings"),
+        ({"num_attention_heads": 0}, "num_attention_heads is 0"),
+        ({"head_dim": "32"}, "head_dim is '32'"),
+        ({"head_dim": 16}, "lack the sizes"),
+        ({"bos_token_id": 1500}, "past its 1500 embeddings"),
     ],
 )
-def test_unsupported_models_are_refused(llama, tmp_path, change, cause):
-    write(
-        tmp_path / "config.json",
-        [json.dumps(json.loads((llama / "config.json").read_text()) | change)],
-    )
-    with pytest.raises(ValueError, match=cause):
-        llama_embed.embed([AWKWARD], tmp_path)
+def test_unsupported_and_incomplete_configs_are_refused(llama, tmp_path, change, cause):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    config = json.loads((llama / "config.json").read_text())
+    write(folder / "config.json", [json.dumps(config | change)])
+    assert refused(cause, llama_embed.embed, [AWKWARD], folder)
 
 
-# §2.6 and S2: the model and its training
+@pytest.mark.parametrize(
+    "name, content, cause",
+    [
+        ("config.json", b'{"model_type": "lla', "config.json is damaged"),
+        ("config.json", b"\x80\x81", "config.json is damaged"),
+        ("config.json", b"[]", "config.json is damaged"),
+        ("tokenizer.json", b"{}", "tokenizer.json is damaged"),
+        ("model.safetensors.index.json", b"", "index.json is damaged"),
+        ("model.safetensors.index.json", b"{}", "no weight_map"),
+        ("model.safetensors.index.json", b'{"weight_map": {}}', "no file for model.embed_tokens"),
+        ("model-00002-of-00007.safetensors", b"half", "cannot read model.layers.0"),
+    ],
+)
+def test_a_damaged_model_file_is_named(llama, tmp_path, name, content, cause):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    (folder / name).write_bytes(content)
+    assert refused(cause, llama_embed.embed, [AWKWARD], folder)
 
 
-def test_the_full_size_model_is_the_papers_and_trains():
-    config = Config(transformer=True)
-    assert (config.rate_hz, config.window_s, config.mains_hz, config.reject_uv) == (
-        600,
-        0.5,
-        50,
-        100,
-    )
-    assert (config.epochs, config.batch_runs, config.lr, config.weight_decay, config.warmup) == (
-        100,
-        4,
-        1e-4,
-        0.1,
-        0.05,
-    )
-    model = Decoder(config)
-    convolutions = [
-        (m.out_channels, m.kernel_size[1], m.stride[1])
-        for m in model.modules()
-        if isinstance(m, torch.nn.Conv2d)
-    ]
-    assert convolutions == [
-        (48, 11, 1),
-        (96, 9, 2),
-        (192, 7, 2),
-        (384, 5, 2),
-        (48, 11, 1),
-        (96, 9, 1),
-        (192, 7, 1),
-    ]
-    assert sum(p.numel() for p in model.encoder.parameters()) == 1_916_225
-    layer = model.layers[3]
-    assert (
-        len(model.layers),
-        layer.self_attn.num_heads,
-        layer.linear1.out_features,
-        layer.dropout.p,
-    ) == (4, 8, 1024, 0.4)
-    assert model.position.shape == (1400, 256) and model.target_projection.weight.shape == (
-        256,
-        4096,
-    )
-    assert model.scale.item() == pytest.approx(1 / 0.07) and config.dropout == 0.2
+@pytest.mark.parametrize("run", ["a string", [], ["a", 1]])
+def test_a_run_must_be_a_list_of_words(llama, run):
+    assert refused("list of one or more words", llama_embed.embed, [run], llama)
+
+
+# §2.6 and S2: the model
+
+
+def test_the_defaults_are_the_papers():
+    papers = dict(rate_hz=600, window_s=0.5, mains_hz=50, reject_uv=100, dropout=0.2)
+    papers |= dict(epochs=100, batch_runs=4, lr=1e-4, weight_decay=0.1, warmup=0.05)
+    assert {name: getattr(Config(), name) for name in papers} == papers
+
+
+def test_the_full_size_encoder_is_the_papers():
+    encoder = Decoder(Config()).encoder
+
+    def convolutions(path):
+        found = [layer for layer in path.modules() if isinstance(layer, nn.Conv1d)]
+        return [(layer.out_channels, *layer.kernel_size, *layer.stride) for layer in found]
+
+    assert convolutions(encoder.global_path) == [(48, 11, 1), (96, 9, 2), (192, 7, 2), (384, 5, 2)]
+    assert convolutions(encoder.local_path) == [(48, 11, 1), (96, 9, 1), (192, 7, 1)]
+    assert sum(p.numel() for p in encoder.parameters()) == 1_916_225
+
+
+def test_the_full_size_transformer_and_projection_are_the_papers():
+    model = Decoder(Config(transformer=True))
+    assert len(model.layers) == 4
+    assert model.layers[3].self_attn.num_heads == 8
+    assert model.layers[3].linear1.out_features == 1024
+    assert model.layers[3].dropout.p == 0.4
+    assert model.position.shape == (1400, 256)
+    assert model.target_projection.weight.shape == (256, 4096)
+
+
+def test_the_temperature_starts_and_stops_as_clips():
+    model = Decoder(TINY, 12)
+    assert model.scale.item() == pytest.approx(1 / 0.07)
     model.log_scale.data.fill_(9)
     assert model.scale == 100
-    runs = [replace(run, excluded=np.arange(600) > 30) for run in machine.random_runs(config, 1)]
+
+
+def test_the_full_size_model_trains():
+    config = Config(transformer=True, lr=1e-3)
+    states = np.random.default_rng(0).normal(size=(31, 4096))
+    run = Run(noise(31 * 300), 300 * np.arange(31), ["word"] * 31, states)
     torch.manual_seed(0)
-    step = machine.training_step(replace(config, lr=1e-3), runs, machine.choose("cpu"))
-    losses = [step() for _ in range(8)]
+    model = Decoder(config)
+    optimizer = silentread.adamw(model, config)
+    losses = []
+    for _ in range(8):
+        loss = silentread.batch_loss(model, [run], config, torch.float32, None)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
     assert losses[-1] < losses[0] - 0.5
 
 
-@pytest.mark.parametrize("transformer", [False, True])
-def test_the_fast_path_equals_the_literal_one(transformer, monkeypatch):
-    """With a dropout so small that it drops nothing, every fast piece still runs."""
-    config = replace(TINY, transformer=transformer, dropout=1e-12, transformer_dropout=1e-12)
-    runs = [
-        silentread.reject(run, config)
-        for run in (planted(1, 150, excluded=lambda r: np.arange(150) % 7 == 0) + planted(1, 40))
-    ]
+def fit_tiny(runs, config=TINY, **options):
+    train, val = silentread.split(runs, config)
+    return silentread.fit(train, val, config, metrics.score_by_run, **options)
+
+
+def test_a_hook_on_every_layer_of_the_encoder_fires_in_training():
+    leaves = set()
+    fired = set()
+
+    def note(layer, inputs, output):
+        if layer.training:
+            fired.add(layer)
+
+    def attach(model):
+        for layer in model.encoder.modules():
+            if not list(layer.children()):
+                leaves.add(layer)
+                layer.register_forward_hook(note)
+
+    fit_tiny(planted(), replace(TINY, epochs=1), speed_up=attach)
+    assert len(leaves) == 7 * 4 + 1 + 9  # the blocks, the query and the head
+    assert fired == leaves
+
+
+def test_each_swapped_activation_changes_the_training_loss():
+    runs = planted(2)
+    model = Decoder(TINY, 12)
+
+    def loss(model):
+        torch.manual_seed(0)  # the same dropout each time
+        return silentread.batch_loss(model, runs, TINY, torch.float32, None).item()
+
+    assert loss(copy.deepcopy(model)) == loss(model)
+    activations = [name for name, layer in model.named_modules() if isinstance(layer, nn.ELU)]
+    assert len(activations) == 9
+    for name in activations:
+        edited = copy.deepcopy(model)
+        edited.set_submodule(name, nn.ReLU())
+        assert loss(edited) != loss(model), name
+
+
+def perturbed(config):
+    """A model with no weight left at 0 or 1, where a slip would not show."""
     torch.manual_seed(0)
-    ours = Decoder(config, 12)
-    for p in ours.parameters():
+    model = Decoder(config, 12)
+    for p in model.parameters():
         p.data += 0.1 * torch.randn_like(p)
-    stock = literal.Model(config, 12).copy_from(ours)
-    x, included = (
-        torch.cat([silentread.windows(r, config) for r in runs]),
-        silentread.included_trials(runs),
-    )
-    losses = (
-        silentread.batch_loss(ours, runs, config, torch.float32, None),
-        stock.loss(x, included, torch.cat([silentread.targets(r) for r in runs])),
-    )
-    torch.testing.assert_close(*losses)
-    sum(losses).backward()
-    for a, b in zip(ours.parameters(), stock.parameters(), strict=True):
-        torch.testing.assert_close(a.grad.reshape(b.shape), b.grad, atol=1e-5, rtol=1e-3)
-    for a, b in zip(ours.buffers(), stock.buffers(), strict=True):
-        torch.testing.assert_close(a, b)
-    torch.testing.assert_close(
-        ours.eval()(x, included), stock.eval().read(stock.encode(x), included)
-    )
+    return model.eval()
 
 
-def test_fast_dropout_has_the_right_rate_scale_and_gradient():
-    torch.manual_seed(0)
-    block, x = silentread.Block(3, 8, 5, 1, 0.2), torch.randn(500, 3, 1, 100, requires_grad=True)
-    y = block(x)
-    assert (y == 0).float().mean() == pytest.approx(0.2, abs=0.003) and not torch.equal(y, block(x))
-    expected = F.elu(block[1](block[0](x))) * (y != 0) / 0.8
-    torch.testing.assert_close(y, expected)
-    weights = torch.randn_like(y)
-    torch.testing.assert_close(*(torch.autograd.grad(out, x, weights)[0] for out in (y, expected)))
-    q, v = torch.zeros(4, 8, 200, 200), torch.eye(200).expand(4, 8, -1, -1)
-    attention = silentread.causal_attention(q, q, v, 0.4) * torch.arange(1, 201)[:, None]
-    past = attention[..., torch.ones(200, 200).tril().bool()]
-    assert not attention.triu(1).any() and past.max() == pytest.approx(1 / 0.6)
-    assert (past == 0).float().mean() == pytest.approx(0.4, abs=0.003)
+def plain_layer(layer, x):
+    """S2: a pre-norm transformer block on (L, D), in which word i attends to the words j ≤ i."""
+    attention = layer.self_attn
+    qkv = F.linear(layer.norm1(x), attention.in_proj_weight, attention.in_proj_bias)
+    q, k, v = qkv.view(len(x), 3, attention.num_heads, -1).unbind(1)  # each (L, heads, d)
+    scores = torch.einsum("ihd,jhd->hij", q, k) / math.sqrt(q.shape[-1])
+    position = torch.arange(len(x))
+    future = position[None, :] > position[:, None]
+    weights = scores.masked_fill(future, -math.inf).softmax(dim=-1)
+    h = x + attention.out_proj(torch.einsum("hij,jhd->ihd", weights, v).flatten(1))
+    return h + layer.linear2(F.gelu(layer.linear1(layer.norm2(h))))
 
 
-def test_negative_masking_the_schedule_and_weight_decay():
-    pred, target = F.normalize(torch.randn(2, 5, 4), dim=2)
-    run, logits, terms = torch.tensor([0, 0, 0, 1, 1]), 3 * pred @ target.T, []
-    for i, side in itertools.product(range(5), (logits, logits.T)):
-        others = [j for j in range(5) if j == i or run[j] != run[i]]
-        terms.append(side[i, others].logsumexp(0) - side[i, i])
-    torch.testing.assert_close(
-        silentread.clip_loss(pred, target, 3, run), torch.stack(terms).mean()
-    )
+@torch.no_grad()
+def plain_predict(model, run, config, masked=()):
+    """S2: one run's predictions, with [MASK] for excluded words and at the `masked` positions."""
+    x = model.mask_token.repeat(len(run.words), 1)
+    x[run.included] = model.encoder(silentread.windows(run, config))
+    x[list(masked)] = model.mask_token
+    if config.transformer:
+        x = x + model.position[: len(x)]
+        for layer in model.layers:
+            x = plain_layer(layer, x)
+        x = model.norm(x)
+    return F.normalize(model.eeg_projection(x[run.included]), dim=1)
+
+
+def plain_loss(pred, target, scale, run=None):
+    """§2.6: each trial's cross-entropy in both directions. With `run`, against other runs only."""
+    logits = scale * pred @ target.T
+    trials = range(len(logits))
+    terms = []
+    for i, side in itertools.product(trials, (logits, logits.T)):
+        candidates = [j for j in trials if run is None or j == i or run[j] != run[i]]
+        terms.append(side[i, candidates].logsumexp(0) - side[i, i])
+    return torch.stack(terms).mean()
+
+
+def uneven_runs():
+    """Two runs of different lengths, the first with excluded words."""
+    long = planted(1, 45, excluded=lambda r: np.arange(45) % 7 == 0)
+    return long + planted(1, 20)
+
+
+@pytest.mark.parametrize("transformer", [False, True])
+def test_predictions_equal_the_plain_causal_formula(transformer):
+    config = replace(TINY, transformer=transformer)
+    model = perturbed(config)
+    runs = uneven_runs()
+    x = torch.cat([silentread.windows(run, config) for run in runs])
+    expected = torch.cat([plain_predict(model, run, config) for run in runs])
+    torch.testing.assert_close(model(x, silentread.included_trials(runs)), expected)
+
+
+@pytest.mark.parametrize("mask_negatives", [False, True])
+def test_a_batchs_loss_equals_the_plain_formula(mask_negatives):
+    config = replace(TINY, transformer=True, mask_negatives=mask_negatives)
+    model = perturbed(config)
+    runs = uneven_runs()
+    pred = torch.cat([plain_predict(model, run, config) for run in runs])
+    states = torch.cat([torch.tensor(run.targets[run.included]) for run in runs])
+    target = F.normalize(model.target_projection(states), dim=1)
+    own_run = np.repeat([0, 1], [run.included.sum() for run in runs])
+    expected = plain_loss(pred, target, model.log_scale.exp(), own_run if mask_negatives else None)
+    got = silentread.batch_loss(model, runs, config, torch.float32, None)
+    torch.testing.assert_close(got, expected)
+
+
+def first_runs_predictions(model, config, *runs):
+    return silentread.Evaluation(model, runs, config).pred[: len(runs[0].words)]
+
+
+@pytest.mark.parametrize("transformer", [False, True])
+def test_a_prediction_depends_on_neither_labels_nor_other_runs(transformer):
+    config = replace(TINY, transformer=transformer)
+    model = perturbed(config)
+    run, other = planted(2)
+    relabelled = replace(run, words=other.words, targets=other.targets)
+    before = first_runs_predictions(model, config, run)
+    after = first_runs_predictions(model, config, relabelled, other)
+    assert torch.equal(before, after)
+
+
+@pytest.mark.parametrize("transformer", [False, True])
+def test_a_prediction_does_not_depend_on_later_trials(transformer):
+    config = replace(TINY, transformer=transformer)
+    model = perturbed(config)
+    run, other = planted(2)
+    cut = run.onsets[30]
+    spliced = replace(run, eeg=np.c_[run.eeg[:, :cut], other.eeg[:, cut:]])
+    before = first_runs_predictions(model, config, run)
+    after = first_runs_predictions(model, config, spliced)
+    assert torch.equal(before[:30], after[:30])
+    assert not torch.allclose(before[30], after[30])
+
+
+# §2.6 Training
+
+
+def test_the_learning_rate_warms_up_and_falls_as_a_cosine():
     rates = [silentread.learning_rate(step, 1000, Config()) for step in (24, 49, 50, 525, 999)]
     assert rates == pytest.approx([5e-5, 1e-4, 1e-4, 5e-5, 0], abs=1e-9)
+
+
+def test_biases_norms_and_the_temperature_do_not_decay():
     model = Decoder(replace(TINY, transformer=True), 12)
-    exempt = {id(p) for p in silentread.adamw(model, TINY).param_groups[1]["params"]}
+    groups = silentread.adamw(model, TINY).param_groups
+    decay = {p: group["weight_decay"] for group in groups for p in group["params"]}
     for name, p in model.named_parameters():
-        assert (id(p) in exempt) == bool(
-            re.search(r"bias|norm|log_scale|path\.\d\.1|head\.[15]", name)
-        )
-
-
-def fit_tiny(runs, config=TINY, **options):
-    return silentread.fit(*silentread.split(runs, config), config, metrics.score_by_run, **options)
+        exempt = re.search(r"bias|norm|log_scale|path\.\d\.1|head\.[15]", name)
+        assert decay[p] == (0 if exempt else 0.1), name
 
 
 @pytest.mark.parametrize(
@@ -1115,39 +1162,107 @@ def fit_tiny(runs, config=TINY, **options):
     ],
 )
 def test_a_fit_finds_a_planted_signal_and_keeps_its_best_epoch(change):
-    config, runs = replace(TINY, epochs=10, **change), planted(20)
+    config = replace(TINY, epochs=10, **change)
+    runs = planted(20)
     model, epoch, history = fit_tiny(runs, config)
     gains = [entry["within_run"] for entry in history]
-    assert len(gains) == 11 and gains[epoch] == max(gains) > 20 > gains[0]
-    out = silentread.Evaluation(model, silentread.split(runs, config)[1], config)
-    assert (
-        metrics.score(out.pred, out.target, out.words, out.run, out.scale)["within_run"]
-        == gains[epoch]
-    )
-    assert (history[-1]["temperature"] != history[0]["temperature"]) == config.learn_temperature
+    assert len(gains) == 11
+    assert gains[0] < 20
+    assert gains[epoch] > 20
+    assert gains[epoch] == max(gains)
+    _, val = silentread.split(runs, config)
+    out = silentread.Evaluation(model, val, config)
+    kept = metrics.score(out.pred, out.target, out.words, out.run, out.scale)
+    assert kept["within_run"] == gains[epoch]
+
+
+def test_a_fit_returns_the_weights_of_its_best_epoch_and_not_its_last():
+    gains = iter([99, 1, 3, 2])  # the pass before training is never chosen
+    checkpoints = []
+    runs = planted(4)
+
+    def score(*trials):
+        return {"within_run": next(gains)}
+
+    got = silentread.fit(runs[:2], runs[2:], TINY, score, on_epoch=checkpoints.append)
+    assert got.epoch == 2
+    torch.testing.assert_close(got.model.state_dict(), checkpoints[1].last, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("learn", [False, True])
+def test_the_temperature_moves_only_if_it_is_learned(learn):
+    before, after = fit_tiny(planted(), replace(TINY, epochs=1, learn_temperature=learn)).history
+    moved = after["temperature"] != before["temperature"]
+    assert moved == learn
+
+
+def freeze_biases_before_batchnorm(model):
+    """Their gradient is rounding noise alone, which AdamW turns into steps of full size.
+
+    BatchNorm's running mean lags behind those steps. In so short a fit that moves the validation
+    loss by several percent, between two float32 fits as well.
+    """
+    for layer, following in itertools.pairwise(model.encoder.modules()):
+        if isinstance(following, nn.BatchNorm1d):
+            layer.bias.requires_grad_(False)
+
+
+@pytest.mark.parametrize("transformer", [False, True])
+def test_a_fit_in_bfloat16_follows_the_fit_in_float32(transformer):
+    """bfloat16 rounds by 0.4%. Without dropout, rounding is all that the two fits differ by."""
+    config = replace(TINY, transformer=transformer, dropout=0, transformer_dropout=0)
+    options = {"speed_up": freeze_biases_before_batchnorm}
+    exact = fit_tiny(planted(), config, **options)
+    rounded = fit_tiny(planted(), config, dtype=torch.bfloat16, **options)
+    assert rounded.history[1]["train_loss"] != exact.history[1]["train_loss"]
+    assert {p.dtype for p in rounded.model.parameters()} == {torch.float32}
+    for ours, expected in zip(rounded.history[1:], exact.history[1:], strict=True):
+        assert ours["train_loss"] == pytest.approx(expected["train_loss"], rel=0.02)
+        assert ours["val_loss"] == pytest.approx(expected["val_loss"], rel=0.02)
 
 
 def test_masked_negatives_leave_no_batch_of_one_run():
-    runs, config = planted(6), replace(TINY, mask_negatives=True, epochs=1)
+    """Such a batch has a loss of 0, which would halve the mean."""
+    runs = planted(6)
+    config = replace(TINY, mask_negatives=True, epochs=1)
     entry = silentread.fit(runs[:3], runs[3:], config, metrics.score_by_run).history[1]
-    assert min(entry["train_loss"], entry["val_loss"]) > 0.75 * math.log(60)  # not halved by a 0
+    assert entry["train_loss"] > 0.75 * math.log(60)
+    assert entry["val_loss"] > 0.75 * math.log(60)
 
 
-def test_a_seed_fixes_a_fit_and_a_resumed_fit_ends_the_same(tmp_path):
-    config, runs, states = replace(TINY, transformer=True, shift_s=0.05), planted(), []
+SEEDED = replace(TINY, transformer=True, shift_s=0.05)  # every source of chance
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    """A fit, and its checkpoint after each epoch."""
+    checkpoints = []
+    return fit_tiny(planted(), SEEDED, on_epoch=checkpoints.append), checkpoints
+
+
+def test_a_seed_fixes_a_fit(unbroken):
+    first, _ = unbroken
+    again = fit_tiny(planted(), SEEDED)
+    assert again.history == first.history
+    torch.testing.assert_close(again.model.state_dict(), first.model.state_dict(), atol=0, rtol=0)
+
+
+def test_another_seed_gives_another_fit(unbroken):
+    first, _ = unbroken
+    assert fit_tiny(planted(), replace(SEEDED, seed=1)).history != first.history
+
+
+def test_a_resumed_fit_ends_as_an_unbroken_one(unbroken):
+    first, checkpoints = unbroken
+    again = fit_tiny(planted(), SEEDED, resume=checkpoints[0])
+    assert again.history == first.history
+    torch.testing.assert_close(again.model.state_dict(), first.model.state_dict(), atol=0, rtol=0)
+
+
+def test_a_fit_leaves_the_callers_random_state():
     before = torch.get_rng_state()
-    first = fit_tiny(runs, config, on_epoch=states.append)
-    assert torch.equal(before, torch.get_rng_state())
-    fits.save_checkpoint(tmp_path / "c", "key", states[0])
-    for again in (
-        fit_tiny(runs, config),
-        fit_tiny(runs, config, resume=fits.load_checkpoint(tmp_path / "c")[1]),
-    ):
-        assert again.history == first.history
-        torch.testing.assert_close(
-            again.model.state_dict(), first.model.state_dict(), atol=0, rtol=0
-        )
-    assert fit_tiny(runs, replace(config, seed=1)).history != first.history
+    fit_tiny(planted(), replace(SEEDED, epochs=1))
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_rejected_trials_never_reach_batchnorm():
@@ -1155,26 +1270,10 @@ def test_rejected_trials_never_reach_batchnorm():
     for artefact_uv in (150, 1e6):
         runs = planted()
         for run in runs:
-            run.eeg[:, 610:640], run.targets[10] = artefact_uv, artefact_uv
+            run.eeg[:, 610:640] = artefact_uv
+            run.targets[10] = artefact_uv
         states.append(fit_tiny(runs, replace(TINY, transformer=True, epochs=1)).model.state_dict())
     torch.testing.assert_close(*states, atol=0, rtol=0)
-
-
-@pytest.mark.parametrize("transformer", [False, True])
-def test_a_prediction_depends_on_neither_labels_nor_later_trials(transformer):
-    config, (run, other) = replace(TINY, transformer=transformer), planted(2)
-    model = Decoder(config, 12)
-
-    def predict(*runs):
-        return silentread.Evaluation(model, runs, config).pred[:60]
-
-    assert torch.equal(
-        predict(run), predict(replace(run, words=other.words, targets=other.targets), other)
-    )
-    changed = predict(replace(run, eeg=np.c_[run.eeg[:, :1600], other.eeg[:, 1600:]]))
-    assert torch.equal(changed[:30], predict(run)[:30]) and not torch.allclose(
-        changed[30], predict(run)[30]
-    )
 
 
 # §2.7 The split
@@ -1194,694 +1293,570 @@ def test_no_ten_gram_is_on_both_sides(copies, fold):
         runs[b].words[at : at + 10] = [
             f"“{metrics.core(word).upper()},”" for word in runs[a].words[:10]
         ]
-    sides = silentread.split(runs, Config(fold=fold))
-    train, val = (
-        {tuple(map(metrics.core, r.words[i : i + 10])) for r in side for i in range(51)}
-        for side in sides
-    )
-    assert not train & val and sum(map(len, sides)) == 20 and 3 <= len(sides[1]) <= 5
+    train, val = silentread.split(runs, Config(fold=fold))
+
+    def ten_grams(side):
+        return {tuple(map(metrics.core, run.words[i : i + 10])) for run in side for i in range(51)}
+
+    assert not ten_grams(train) & ten_grams(val)
+    assert len(train) + len(val) == 20
+    assert 3 <= len(val) <= 5
 
 
-def test_folds_fractions_isi_subsets_and_groups():
-    runs = planted(40, isi_s=lambda r: 0.1 * (r < 20), group=lambda r: str(r % 10))
-    folds = [names(silentread.split(runs, Config(fold=k))[1]) for k in range(1, 6)]
-    assert set().union(*folds) == names(runs) and {len(fold) for fold in folds} == {8}
+@pytest.fixture(scope="module")
+def forty():
+    """Runs by ten groups. The first twenty have an ISI of 0.1 s, and the rest have none."""
+    return planted(40, isi_s=lambda r: 0.1 if r < 20 else 0.0, group=lambda r: str(r % 10))
+
+
+def validating(runs, **changes):
+    _, val = silentread.split(runs, Config(**changes))
+    return names(val)
+
+
+def test_five_equal_folds_hold_every_run(forty):
+    folds = [validating(forty, fold=k) for k in range(1, 6)]
+    assert set().union(*folds) == names(forty)
+    assert {len(fold) for fold in folds} == {8}
+
+
+def test_a_larger_fraction_only_adds_training_runs(forty):
     smaller = set()
-    for fraction in sweeps.TENTHS:
-        train, val = silentread.split(runs, Config(train_fraction=fraction, seed=3))
-        assert (
-            names(val) == folds[0] and smaller < names(train) and len(train) == round(32 * fraction)
-        )
+    for tenths in range(1, 11):
+        train, val = silentread.split(forty, Config(train_fraction=tenths / 10, seed=3))
+        assert names(val) == validating(forty)
+        assert names(train) > smaller
+        assert len(train) == round(32 * tenths / 10)
         smaller = names(train)
-    train, val = silentread.split(runs, Config(isi_s=0.0))
-    assert names(val) == folds[0] & names(runs[20:]) and names(train + val) == names(runs[20:])
-    train, val = silentread.split(runs, Config(hold_out="group"))
-    assert len({run.group for run in val} - {run.group for run in train}) == 2
-    same_text = [replace(run, words=runs[0].words) for run in runs]
-    assert silentread.shares_text(*silentread.split(same_text, Config(hold_out="group")))
-    for data, change, cause in [
-        (same_text, {"hold_out": "group", "layer": 20}, "memorise"),
-        (same_text, {"hold_out": "group", "transformer": True}, "memorise"),
-        (same_text, {}, "cannot split"),
-        (planted(), {"hold_out": "group"}, "group column"),
-        (planted(), {"isi_s": 0.0}, "isi column"),
-    ]:
-        with pytest.raises(ValueError, match=cause):
-            silentread.split(data, Config(**change))
 
 
-def test_a_run_lost_to_rejection_does_not_move_the_split(tmp_path):
-    data, runs = recordings.Data(tmp_path, tmp_path), planted(20)
-    train, val = data.split(runs, TINY)
-    noisy = [replace(run, excluded=np.full(60, run is train[0])) for run in runs]
-    assert [*map(names, data.split(noisy, TINY))] == [names(train[1:]), names(val)]
+def test_an_isi_subset_comes_after_the_split(forty):
+    train, val = silentread.split(forty, Config(isi_s=0.0))
+    assert names(val) == validating(forty) & names(forty[20:])
+    assert names(train + val) == names(forty[20:])
+
+
+def test_held_out_groups_are_unseen_in_training(forty):
+    train, val = silentread.split(forty, Config(hold_out="group"))
+    held_out = {run.group for run in val}
+    assert len(held_out) == 2
+    assert not held_out & {run.group for run in train}
+
+
+def same_text(runs):
+    return [replace(run, words=runs[0].words) for run in runs]
+
+
+def test_text_that_held_out_groups_share_is_noticed(forty):
+    config = Config(hold_out="group")
+    assert silentread.shares_text(*silentread.split(same_text(forty), config))
+    assert not silentread.shares_text(*silentread.split(forty, config))
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        ({"hold_out": "group", "layer": 20}, "memorise"),
+        ({"hold_out": "group", "transformer": True}, "memorise"),
+        ({}, "cannot split"),
+    ],
+)
+def test_a_split_that_would_leak_text_is_refused(forty, change, cause):
+    assert refused(cause, silentread.split, same_text(forty), Config(**change))
+
+
+@pytest.mark.parametrize(
+    "change, cause", [({"hold_out": "group"}, "group column"), ({"isi_s": 0.0}, "isi column")]
+)
+def test_a_split_names_the_column_that_it_lacks(change, cause):
+    assert refused(cause, silentread.split, planted(), Config(**change))
 
 
 # §2.8 Scores
 
 
-def prose(runs, length=None, dim=16, seed=0):
-    """Natural text with a random target for each word: words, run, target and a generator."""
-    rng, texts = (
-        np.random.default_rng(seed),
-        [[w for w in p if metrics.core(w)][:length] for p in PASSAGES[:runs]],
-    )
-    words, run = np.concatenate(texts), np.repeat(np.arange(runs), [len(t) for t in texts])
-    word = metrics.codes([metrics.core(w) for w in words])
-    return words, run, rng.normal(size=(word.max() + 1, dim))[word], rng
+def pool_gain(pred, target, word, scale, orders):
+    """§2.8: each trial's hit, less its mean hit with the predictions in each of `orders`."""
+    pred = F.normalize(torch.as_tensor(pred).float(), dim=1)
+    target = F.normalize(torch.as_tensor(target).float(), dim=1)
+    word = torch.from_numpy(np.unique(word, return_inverse=True)[1])
+    same_word = F.one_hot(word).float()
+
+    def hit(pred):
+        probability = (scale * pred @ target.T).softmax(1)
+        mass = probability @ same_word
+        rank = (mass > mass.gather(1, word[:, None])).sum(1)
+        return 100 * (rank < 10).double()
+
+    chance = torch.stack([hit(pred[order]) for order in orders]).mean(0)
+    return (hit(pred) - chance).numpy()
 
 
-def test_core_words():
-    assert [metrics.core(w) for w in ("“Horse,”", "DON’T", "_well-to-do_", "…", "Straße.")] == [
-        "horse",
-        "don't",
-        "well-to-do",
-        "",
-        "strasse",
-    ]
+def permutation_score(pred, target, word, run, scale):
+    """Table S1 on core words, as the paper has it: five draws, ten permutations of each pool."""
+    rng = np.random.default_rng(0)
+    runs = [np.flatnonzero(run == r) for r in np.unique(run)]
+    gains = defaultdict(list)
+
+    def add(name, rows, pool):
+        if len(set(word[pool])) > 10:
+            orders = [rng.permutation(len(pool)) for _ in range(10)]
+            gains[name].append(pool_gain(pred[rows], target[pool], word[pool], scale, orders))
+
+    for _ in range(5):
+        mate = np.arange(len(run))
+        shuffled = rng.permutation(len(run))
+        for rows in runs:
+            mate[rows] = np.roll(rows, rng.integers(1, len(rows)))
+            for i in range(0, len(rows), 512):
+                add("within_run", rows[i : i + 512], rows[i : i + 512])
+        for pool in shuffled[: len(run) // 512 * 512].reshape(-1, 512):
+            add("overall", pool, pool)
+            add("context_tracking", mate[pool], pool)
+    return {name: float(np.concatenate(pools).mean()) for name, pools in gains.items()}
 
 
-def test_score_equals_a_loop_that_permutes_in_every_bin():
-    """The rotations of a pool put each prediction against each trial once: an exact null."""
-    words, run, target, rng = prose(3, 130)
-    pred, cores = (
-        target + 3 * rng.normal(size=target.shape),
-        np.array([metrics.core(w) for w in words]),
-    )
-    got, (p, t) = (
-        metrics.score(pred, target, words, run),
-        torch.tensor(np.array([pred, target])).float(),
-    )
-
-    def gains(rows):
+def rotation_gains(pred, target, words, pool):
+    """Each trial's gain in its pool. Rotations give each trial each prediction: an exact null."""
+    gains = np.zeros(len(words))
+    for label in np.unique(pool):
+        rows = np.flatnonzero(pool == label)
         rotations = [np.roll(np.arange(len(rows)), k) for k in range(len(rows))]
-        return literal.pool_gain(p[rows], t[rows], cores[rows], 1 / 0.07, rotations)
-
-    within = np.concatenate([gains(np.flatnonzero(run == r)) for r in range(3)])
-    bins, count = (
-        metrics.Trials(target, words, run, 1, 0).bin,
-        pd.Series(cores).map(pd.Series(cores).value_counts()),
-    )
-    assert np.ptp([len(set(cores[bins == b])) for b in range(3)]) <= 1
-    assert (
-        count[bins == 0].max()
-        <= count[bins == 1].min()
-        <= count[bins == 1].max()
-        <= count[bins == 2].min()
-    )
-    for name, gain in (("within_run", within), ("overall", gains(np.arange(390)))):
-        assert got[name] == pytest.approx(gain.mean()) and got[name] > 5
-        assert [got[f"{name}_{b}"] for b in metrics.BINS] == pytest.approx(
-            [gain[bins == b].mean() for b in range(3)]
-        )
-        assert got[f"{name}_headroom"] == pytest.approx(
-            (got[f"{name}_top10"] - got[f"{name}_chance"]) / (100 - got[f"{name}_chance"])
-        )
-    by_run = within.reshape(3, -1).mean(1)
-    assert (got["within_run_low"], got["within_run_high"]) == pytest.approx(
-        scipy.stats.ttest_1samp(by_run, 0).confidence_interval()
-    )
-    commonest = [pd.Series(cores[run == r]).value_counts()[:10].sum() for r in range(3)]
-    assert got["frequency_only"] == pytest.approx(100 * sum(commonest) / 390)
-    assert got["overall_words"] == len(set(cores))
-    grouped = metrics.score(pred, target, words, run % 2, group=run // 2)
-    assert (
-        grouped["within_run"] == got["within_run"]
-        and grouped["within_run_low"] != got["within_run_low"]
-    )
+        gains[rows] = pool_gain(pred[rows], target[rows], cores(words[rows]), 1 / 0.07, rotations)
+    return gains
 
 
-def test_score_agrees_with_ten_permutations_of_pools_of_512():
+@pytest.mark.parametrize(
+    "word, core",
+    [
+        ("“Horse,”", "horse"),
+        ("DON’T", "don't"),
+        ("_well-to-do_", "well-to-do"),
+        ("…", ""),
+        ("Straße.", "strasse"),
+    ],
+)
+def test_a_core_word_has_no_case_and_no_outer_punctuation(word, core):
+    assert metrics.core(word) == core
+
+
+def three_runs():
+    """Noisy predictions, targets, words and runs. The 390 trials make one mixed pool."""
+    words, run, target, rng = prose(3, 130)
+    return target + 3 * rng.normal(size=target.shape), target, words, run
+
+
+def frequency_bins(target, words, run):
+    return metrics.prepare(target, words, run, 1, np.random.default_rng(0)).frequency_bin
+
+
+@pytest.mark.parametrize("regime", ["within_run", "overall"])
+def test_score_equals_a_loop_that_permutes_in_every_bin(regime):
+    pred, target, words, run = three_runs()
+    pool = run if regime == "within_run" else np.zeros_like(run)
+    gains = rotation_gains(pred, target, words, pool)
+    bins = frequency_bins(target, words, run)
+    got = metrics.score(pred, target, words, run)
+    assert gains.mean() > 5
+    assert got[regime] == pytest.approx(gains.mean())
+    for b, name in enumerate(metrics.BINS):
+        assert got[f"{regime}_{name}"] == pytest.approx(gains[bins == b].mean())
+
+
+def test_frequency_bins_are_thirds_of_the_words_by_their_count():
+    _, target, words, run = three_runs()
+    bins = frequency_bins(target, words, run)
+    rare, mid, frequent = (Counter(cores(words[bins == b])) for b in range(3))
+    assert len(rare) + len(mid) + len(frequent) == len(set(cores(words)))
+    assert np.ptp([len(rare), len(mid), len(frequent)]) <= 1
+    assert max(rare.values()) <= min(mid.values())
+    assert max(mid.values()) <= min(frequent.values())
+
+
+@pytest.mark.parametrize("regime", ["within_run", "overall"])
+def test_headroom_is_the_gains_share_of_what_chance_leaves(regime):
+    got = metrics.score(*three_runs())
+    top10 = got[f"{regime}_top10"]
+    chance = got[f"{regime}_chance"]
+    assert got[f"{regime}_headroom"] == pytest.approx((top10 - chance) / (100 - chance))
+
+
+def test_a_pools_distinct_words_are_counted():
+    pred, target, words, run = three_runs()
+    assert metrics.score(pred, target, words, run)["overall_words"] == len(set(cores(words)))
+
+
+@pytest.fixture(scope="module")
+def topical():
+    """Twelve runs whose predictions know a little of the word, and of the passage."""
     words, run, target, rng = prose(12)
-    topic = rng.normal(size=(12, 16))[run]
-    pred, target = target + topic + 4 * rng.normal(size=target.shape), target + topic
-    cores, (p, t) = (
-        np.array([metrics.core(w) for w in words]),
-        torch.tensor(np.array([pred, target])).float(),
-    )
-    got = metrics.score(p, t, words, run)
-    for name, gain in literal.score(p, t, cores, run, 1 / 0.07).items():
-        assert gain > 1.5 and got[name] == pytest.approx(gain, abs=0.6)  # 3 SD of the loop's draws
+    target = target + rng.normal(size=(12, 16))[run]
+    return target + 4 * rng.normal(size=target.shape), target, words, run
+
+
+def test_score_agrees_with_ten_permutations_of_pools_of_512(topical):
+    pred, target, words, run = topical
+    got = metrics.score(pred, target, words, run)
+    expected = permutation_score(pred, target, cores(words), run, 1 / 0.07)
+    assert len(expected) == 3
+    for name, gain in expected.items():
+        assert gain > 1.5, name
+        assert got[name] == pytest.approx(gain, abs=0.6), name  # 3 SD of the loop's draws
+
+
+def test_the_context_independent_gain_is_what_context_leaves(topical):
+    got = metrics.score(*topical)
     assert got["context_independent"] == pytest.approx(got["overall"] - got["context_tracking"])
 
 
 @given(st.integers(0, 99), st.sampled_from([0.0, 1e-20, 1.0]), st.sampled_from([1.0, 14.3, 100.0]))
 def test_a_constant_prediction_gains_nothing(seed, size, scale):
     words, run, target, rng = prose(2, 77, 67, seed)
-    got = metrics.score(
-        np.tile(size * rng.normal(size=67), (len(run), 1)), target, words, run, scale
-    )
+    pred = np.tile(size * rng.normal(size=67), (len(run), 1))
+    got = metrics.score(pred, target, words, run, scale)
     gains = [x for key, x in got.items() if not re.search("top10|chance|words|frequency_only", key)]
     assert np.abs(gains).max() < 1e-9
 
 
+@pytest.mark.parametrize(
+    "spoil, cause",
+    [
+        (lambda d: {"pred": np.where(d["run"][:, None], np.nan, d["pred"])}, "260 of 390 rows"),
+        (lambda d: {"pred": d["pred"][:, :3]}, r"pred is \(390, 3\) but target \(390, 16\)"),
+        (lambda d: {"words": d["words"][1:]}, r"words has shape \(389,\)"),
+        (lambda d: {"words": d["run"]}, "words must be text"),
+        (lambda d: {"words": np.resize([*"abcdefgh"], 390)}, "8 distinct words"),
+        (lambda d: {"run": np.arange(390) // 5}, "at most 5 trials in a run"),
+        (lambda d: {"scale": -1.0}, "positive"),
+    ],
+)
+def test_score_names_bad_input(spoil, cause):
+    good = dict(zip(("pred", "target", "words", "run"), three_runs(), strict=True))
+    assert refused(cause, metrics.score, **good | spoil(good))
+
+
+# §2.9 Position probes
+
+
+def reader_of_position(signal_size):
+    """A predictor that adds a positional part to each unmasked trial's EEG; then its trials.
+
+    Targets drift along a run, and the predictor knows that drift. The EEG is noise, plus
+    `signal_size` times the word.
+    """
+    words, run, vectors, rng = prose(40, 150)
+    position = np.arange(len(run)) % 150
+    drift = rng.normal(size=(150, 16)).cumsum(axis=0)[position] / 6
+    eeg = signal_size * vectors + 0.5 * rng.normal(size=vectors.shape)
+
+    def predict(masked):
+        return drift + np.where(masked[:, None], 0, eeg)
+
+    return predict, vectors + drift, words, run
+
+
+def probed(signal_size):
+    """The probes of `reader_of_position`, with the within-run gain that it would report."""
+    predict, *trials = reader_of_position(signal_size)
+    unmasked = predict(np.zeros(6000, bool))
+    got = metrics.probes(predict, *trials)
+    got["within_run"] = metrics.score_by_run(unmasked, *trials)["within_run"]
+    shown = ("within_run", "position_only", "position_corrected")
+    print(f"signal {signal_size}:", {key: round(got[key], 2) for key in shown})
+    return got
+
+
+def test_position_alone_is_caught():
+    got = probed(signal_size=0)
+    assert got["within_run"] > 2  # the primary metric is fooled
+    assert got["position_only_low"] > 2
+    assert got["position_corrected_low"] < 0
+    assert got["dispersion"] > 0.01
+
+
+def test_a_word_signal_survives_the_correction_for_position():
+    got = probed(signal_size=0.25)
+    assert got["position_only_low"] > 2
+    assert got["position_corrected_low"] > 2
+
+
+def test_each_probe_term_equals_its_own_loop():
+    words, run, vectors, rng = prose(2, 64)
+    position = np.arange(128) % 64
+    drift = rng.normal(size=(64, 16))[position]
+    eeg = vectors + rng.normal(size=vectors.shape)
+    # The words 1 and 16 back colour a target. The paper's groups mask the second with the trial.
+    earlier = np.eye(128, k=-1) + np.eye(128, k=-16)
+    earlier *= run[:, None] == run
+    target = drift + earlier @ vectors + 2 * vectors
+
+    def predict(masked):
+        seen = np.where(masked[:, None], 0, eeg)
+        return drift + earlier @ seen + 2 * seen
+
+    def gain(pred):
+        return rotation_gains(pred, target, words, run).mean()
+
+    adjacent = np.eye(128, k=-1) * earlier
+    position_only = gain(drift)
+    grouped = gain(drift + adjacent @ eeg)
+    exact = gain(drift + earlier @ eeg)
+    full = gain(drift + earlier @ eeg + 2 * eeg)
+    expected = {
+        "position_only": position_only,
+        "position_corrected": full - position_only,
+        "preceding_eeg": grouped - position_only,
+        "current_trial": full - grouped,
+        "preceding_eeg_exact": exact - position_only,
+        "current_trial_exact": full - exact,
+    }
+    got = metrics.probes(predict, target, words, run, leave_one_out=drift + earlier @ eeg)
+    assert len({0, position_only, grouped, exact, full}) == 5  # or a mix-up would not show
+    assert {key: got[key] for key in expected} == pytest.approx(expected)
+
+
+def one_pass_per_group(model, runs, config, groups):
+    """S6.1: each trial's prediction from the pass that masks its group of positions."""
+    out = []
+    for run in runs:
+        position = np.flatnonzero(run.included)
+        pred = torch.zeros(len(position), config.dim)
+        for k in range(groups):
+            masked = range(k, len(run.words), groups)
+            own = position % groups == k
+            pred[own] = plain_predict(model, run, config, masked)[own]
+        out.append(pred)
+    return torch.cat(out)
+
+
+@pytest.mark.parametrize("transformer", [False, True])
+def test_leave_one_out_equals_a_masked_pass_per_position(transformer):
+    config = replace(TINY, transformer=transformer)
+    model = perturbed(config)
+    got = silentread.Evaluation(model, uneven_runs(), config).leave_one_out()
+    expected = one_pass_per_group(model, uneven_runs(), config, groups=45)
+    torch.testing.assert_close(got, expected, atol=1e-5, rtol=0)
+
+
+def test_the_papers_groups_count_excluded_words_as_positions():
+    config = replace(TINY, transformer=True)
+    model = perturbed(config)
+    out = silentread.Evaluation(model, uneven_runs(), config)
+    got = metrics.grouped_leave_one_out(out.predict, out.position)
+    expected = one_pass_per_group(model, uneven_runs(), config, groups=16)
+    torch.testing.assert_close(got, expected, atol=1e-5, rtol=0)
+
+
+def probes_of(model, config):
+    out = silentread.Evaluation(model, uneven_runs(), config)
+    trials = out.target, out.words, out.run, out.scale
+    return metrics.probes(out.predict, *trials, position=out.position)
+
+
+def test_dispersion_is_the_masked_predictions_distance_from_their_centroid():
+    config = replace(TINY, transformer=True)
+    model = perturbed(config)
+    blind = one_pass_per_group(model, uneven_runs(), config, groups=1)
+    expected = 1 - F.cosine_similarity(blind, blind.mean(0)).mean().item()
+    assert probes_of(model, config)["dispersion"] == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("key", ["position_only", "preceding_eeg", "dispersion"])
+def test_without_the_transformer_only_the_current_trial_counts(key):
+    assert probes_of(perturbed(TINY), TINY)[key] == pytest.approx(0, abs=1e-9)
+
+
+# Beyond the paper: intervals
+
+
+def test_the_interval_is_a_t_interval_over_runs():
+    pred, target, words, run = three_runs()
+    by_run = rotation_gains(pred, target, words, run).reshape(3, -1).mean(axis=1)
+    expected = scipy.stats.ttest_1samp(by_run, 0).confidence_interval()
+    got = metrics.score(pred, target, words, run)
+    assert got["within_run_low"] == pytest.approx(expected.low)
+    assert got["within_run_high"] == pytest.approx(expected.high)
+
+
+def test_groups_change_the_interval_and_not_the_gain():
+    pred, target, words, run = three_runs()
+    by_run = metrics.score(pred, target, words, run)
+    by_group = metrics.score(pred, target, words, run % 2, group=run // 2)
+    assert by_group["within_run"] == by_run["within_run"]
+    assert by_group["within_run_low"] != by_run["within_run_low"]
+
+
+def test_intervals_cover_a_true_zero():
+    covered = Counter()
+    for seed in range(200):  # predictions and targets both differ by run, but independently
+        words, run, target, rng = prose(8, 32, 8, seed)
+        pred = rng.normal(size=target.shape) + 0.5 * rng.normal(size=(8, 8))[run]
+        target = target + 0.5 * rng.normal(size=(8, 8))[run]
+        got = metrics.score(pred, target, words, run, seed=seed)
+        for key in ("within_run", "overall"):
+            covered[key] += got[f"{key}_low"] <= 0 <= got[f"{key}_high"]
+    print("coverage", {key: count / 200 for key, count in covered.items()})
+    assert 0.9 <= covered["within_run"] / 200 <= 0.99
+    assert 0.9 <= covered["overall"] / 200 <= 0.99
+
+
+# Beyond the paper: what length, frequency and the passage alone would earn
+
+
+def test_the_no_eeg_guess_names_each_runs_ten_commonest_words():
+    pred, target, words, run = three_runs()
+    commonest = [Counter(cores(words[run == r])).most_common(10) for r in range(3)]
+    named = sum(count for top in commonest for _, count in top)
+    got = metrics.score(pred, target, words, run)
+    assert got["frequency_only"] == pytest.approx(100 * named / 390)
+
+
 def impostor(kind, seed):
-    """Made-up predictions over 40 runs of natural text."""
+    """Predictions that know one thing alone, over 40 runs; then targets, words and runs."""
     words, run, target, rng = prose(40, seed=seed)
-    shown, stripped = (np.array([len(f(w)) for w in words], float) for f in (str, metrics.core))
-    before = np.where(np.diff(run, prepend=-1), 0, np.roll(shown, 1))
     noisy = rng.normal(size=target.shape)
+    if kind == "noise":
+        return noisy, target, words, run
     if kind == "identity":
         return target + 5 * noisy, target, words, run
     if kind == "passage":
         topic = rng.normal(size=(40, 16))[run]
         return topic + noisy, target + topic, words, run
-    if kind == "noise":
-        return noisy, target, words, run
-    lengths = np.log1p({"shown": [shown], "core": [stripped], "previous": [shown, before]}[kind]).T
-    axes = rng.normal(size=(lengths.shape[1], 16))
-    lengths = (lengths - lengths.mean(0)) / lengths.std(0)
-    return (
-        (lengths + rng.normal(size=lengths.shape)) @ axes + noisy,
-        target + lengths @ axes,
-        words,
-        run,
-    )
+
+    shown = np.char.str_len(words)
+    stripped = np.char.str_len(cores(words))
+    starts_run = np.diff(run, prepend=-1) != 0
+    before = np.where(starts_run, 0, np.roll(shown, 1))
+    known = {"shown": [shown], "core": [stripped], "previous": [shown, before]}[kind]
+    lengths = scipy.stats.zscore(np.log1p(known).T)
+    axes = rng.normal(size=(len(known), 16))
+    sensed = lengths + rng.normal(size=lengths.shape)
+    return sensed @ axes + noisy, target + lengths @ axes, words, run
+
+
+MIXED = ["overall", "context_tracking"]
 
 
 @pytest.mark.parametrize(
     "kind, gains, zeros",
     [
-        ("identity", "within_run length_matched", ""),
-        ("shown", "within_run", "length_matched"),
-        ("core", "within_run", "length_matched"),
-        ("previous", "within_run", "length_matched"),
-        ("passage", "overall context_tracking", "within_run context_independent"),
-        ("noise", "", "within_run overall context_tracking context_independent length_matched"),
+        ("identity", ["within_run", "length_matched"], []),
+        ("shown", ["within_run"], ["length_matched"]),
+        ("core", ["within_run"], ["length_matched"]),
+        ("previous", ["within_run"], ["length_matched"]),
+        ("passage", MIXED, ["within_run", "context_independent"]),
+        ("noise", [], ["within_run", *MIXED, "context_independent", "length_matched"]),
     ],
 )
 def test_each_control_catches_its_impostor(kind, gains, zeros):
     def scores(seed):
         if "overall" in gains + zeros:
             return metrics.score(*impostor(kind, seed))
-        pred, *labels = impostor(kind, seed)
-        terms = metrics.Trials(*labels, 1 / 0.07, 0).within_run(pred)
-        return {key: metrics.mean(x) for key, x in terms.items()}
+        return metrics.score_by_run(*impostor(kind, seed))["runs"]  # cheaper, and runs are equal
 
-    mean = pd.DataFrame(map(scores, range(10))).mean()
-    print(kind, mean[(gains + " " + zeros).split()].round(2).to_dict())
-    assert (mean[gains.split()] > 2).all() and (mean[zeros.split()].abs() < 0.5).all()
+    draws = [scores(seed) for seed in range(3)]  # 72,000 trials, so 0.5 pp is over 3 SE
+    mean = {key: float(np.mean([draw[key] for draw in draws])) for key in gains + zeros}
+    print(kind, {key: round(value, 2) for key, value in mean.items()})
+    for key in gains:
+        assert mean[key] > 2, key
+    for key in zeros:
+        assert abs(mean[key]) < 0.5, key
 
 
 def test_the_previous_word_is_known_across_a_dropped_trial():
     words, run, target, _ = prose(20)
-    before, kept = np.roll(words, 1), np.arange(len(run)) % 2 == 1
+    before = np.roll(words, 1)
+    kept = np.arange(len(run)) % 2 == 1
     pred = np.random.default_rng(1).normal(size=(40, 16))[[len(w) for w in before]]
     rows = pred[kept], (target + pred)[kept], words[kept], run[kept]
     assert metrics.score(*rows)["length_matched"] > 0.5
     assert abs(metrics.score(*rows, previous=before[kept])["length_matched"]) < 1e-9
 
 
-def test_intervals_cover_a_true_zero():
-    covered = []
-    for seed in range(200):  # predictions and targets both differ by run, but independently
-        words, run, target, rng = prose(8, 32, 8, seed)
-        pred = rng.normal(size=target.shape) + 0.5 * rng.normal(size=(8, 8))[run]
-        got = metrics.score(
-            pred, target + 0.5 * rng.normal(size=(8, 8))[run], words, run, seed=seed
-        )
-        covered.append(
-            [got[f"{key}_low"] <= 0 <= got[f"{key}_high"] for key in ("within_run", "overall")]
-        )
-    print("coverage", np.mean(covered, axis=0))
-    assert all(0.9 <= share <= 0.99 for share in np.mean(covered, axis=0))
+# Beyond the paper: gains that the choice of an epoch has not inflated
+
+
+def epoch_scores(gains, unit):
+    """What `score_by_run` gives for runs of equal size. The length-matched gains are half."""
+    gains = np.array(gains)
+    runs = dict(trials=[500] * len(gains), unit=unit, within_run=gains, length_matched=gains / 2)
+    return {"runs": runs}
 
 
 def test_selection_free_is_unbiased_where_the_best_epoch_is_not():
-    rng, free, best = np.random.default_rng(0), [], []
+    rng = np.random.default_rng(0)
+    free = []
+    best = []
     for _ in range(400):
-        gains, runs = (
-            rng.normal(size=(20, 10)),
-            {"trials": [500] * 10, "unit": list(np.arange(10) // 2)},
-        )
-        history = [{"runs": runs | {"within_run": g, "length_matched": g / 2}} for g in gains]
-        got = metrics.selection_free(history)
-        assert got["selection_free_length_matched"] == pytest.approx(got["selection_free"] / 2)
-        free.append(got["selection_free"])
-        best.append(gains.mean(1).max())
+        gains = rng.normal(size=(20, 10))  # (epochs, runs)
+        history = [epoch_scores(epoch, unit=np.arange(10) // 2) for epoch in gains]
+        free.append(metrics.selection_free(history)["selection_free"])
+        best.append(gains.mean(axis=1).max())
     print("selection-free", np.mean(free), "best epoch", np.mean(best))
-    assert abs(np.mean(free)) < 3 * scipy.stats.sem(free) and np.mean(best) > 0.5
+    assert abs(np.mean(free)) < 3 * scipy.stats.sem(free)
+    assert np.mean(best) > 0.5
 
 
-# §2.9 Position probes
+def two_epochs():
+    """Run 0 does best in the first epoch and run 1 in the second, so they are read at 4 and 2."""
+    return [epoch_scores([10, 2], unit=[0, 1]), epoch_scores([4, 20], unit=[0, 1])]
 
 
-def test_position_alone_is_caught():
-    found = []
-    for seed in range(10):
-        words, run, target, rng = prose(40, 150, seed=seed)
-        drift = rng.normal(size=(150, 16)).cumsum(0)[np.arange(len(run)) % 150] / 6
-        found.append(metrics.probes(lambda masked, drift=drift: drift, target + drift, words, run))
-    mean = pd.DataFrame(found).mean()
-    print(mean[["position_only", "position_corrected"]].to_dict())
-    assert mean["position_only"] > 2 and abs(mean["position_corrected"]) < 1e-9 < mean["dispersion"]
+def test_each_run_is_read_at_the_epoch_that_the_other_chose():
+    got = metrics.selection_free(two_epochs())
+    assert got["selection_free"] == 3
+    assert got["selection_free_length_matched"] == 1.5
 
 
-@pytest.mark.parametrize("transformer", [False, True])
-def test_the_probes_sum_and_the_exact_one_equals_a_pass_per_position(transformer):
-    config = replace(TINY, transformer=transformer)
-    runs = planted(excluded=lambda r: np.arange(60) % 9 == r)
-    model = fit_tiny(runs, config).model
-    out, stock = (
-        silentread.Evaluation(model, runs[:2], config),
-        literal.Model(config, 12).copy_from(model).eval(),
+def test_the_all_masked_gain_is_subtracted_at_the_epoch_that_is_read():
+    first, second = two_epochs()
+    # Large enough to change both choices, if those were made after the subtraction.
+    first["all_masked"] = epoch_scores([9, 0.5], unit=[0, 1])
+    second["all_masked"] = epoch_scores([1, 19], unit=[0, 1])
+    got = metrics.selection_free([first, second])
+    corrected = ((4 - 1) + (2 - 0.5)) / 2
+    assert got["selection_free"] == 3
+    assert got["selection_free_position_corrected"] == corrected
+    assert got["selection_free_length_matched_position_corrected"] == corrected / 2
+
+
+def test_without_an_all_masked_gain_nothing_is_subtracted():
+    assert metrics.selection_free(two_epochs())["selection_free_position_corrected"] == 3
+
+
+def test_a_transformers_fit_scores_its_all_masked_predictions(unbroken):
+    (model, epoch, history), _ = unbroken
+    _, val = silentread.split(planted(), SEEDED)
+    out = silentread.Evaluation(model, val, SEEDED)
+    blind = one_pass_per_group(model, val, SEEDED, groups=1)
+    expected = metrics.score_by_run(blind, out.target, out.words, out.run, out.scale)
+    assert expected["within_run"] != history[epoch]["within_run"]
+    assert history[epoch]["all_masked"]["within_run"] == pytest.approx(expected["within_run"])
+
+
+# The files stand alone
+
+
+@pytest.mark.parametrize("name", METHOD_FILES)
+def test_no_method_file_imports_another(name):
+    source = (HERE / f"{name}.py").read_text("utf-8")
+    imported = set(re.findall(r"^\s*(?:from|import) (\w+)", source, re.MULTILINE))
+    assert not imported & {*METHOD_FILES, "study"}
+
+
+def test_importing_the_method_files_changes_no_setting():
+    code = """
+import os, signal, torch
+
+def state():
+    return (
+        dict(os.environ), signal.getsignal(signal.SIGINT), torch.get_num_threads(),
+        torch.get_default_dtype(), torch.is_grad_enabled(), torch.get_float32_matmul_precision(),
+        torch.initial_seed(),
     )
 
-    def by_passes(groups):
-        with torch.no_grad():
-            return torch.cat(
-                [
-                    stock.leave_out(*run, groups)
-                    for run in zip(out.features, out.included, strict=True)
-                ]
-            )
-
-    torch.testing.assert_close(out.leave_one_out(), by_passes(60), atol=1e-5, rtol=0)
-    trials = out.target, out.words, out.run, out.scale
-    got = metrics.probes(
-        out.predict, *trials, position=out.position, leave_one_out=out.leave_one_out()
-    )
-    whole = metrics.score(out.pred, *trials)["within_run"]
-    for end in ("", "_exact"):
-        assert got["position_only"] + got[f"preceding_eeg{end}"] + got[
-            f"current_trial{end}"
-        ] == pytest.approx(whole)
-    assert got["position_corrected"] == pytest.approx(whole - got["position_only"])
-    if transformer:
-        assert got["position_only"] + got["preceding_eeg"] == pytest.approx(
-            metrics.score(by_passes(16), *trials)["within_run"]
-        )
-        blind = out.predict(np.ones(len(out.run), bool))
-        assert got["dispersion"] == pytest.approx(
-            1 - F.cosine_similarity(blind, blind.mean(0)).mean().item(), abs=1e-6
-        )
-    else:
-        assert max(abs(got[key]) for key in ("position_only", "preceding_eeg", "dispersion")) < 1e-9
-
-
-# The linear baseline and the audit
-
-
-@pytest.mark.parametrize("strength, low, high", [(6, 50, 100), (0, -4, 4)])
-def test_the_linear_baseline_finds_only_what_is_there(strength, low, high):
-    train, val = silentread.split(planted(30, 200, strength), TINY)
-    words, run = [word for r in val for word in r.words], np.arange(1200) // 200
-    assert (
-        low
-        < metrics.score(*linear.cca(train, val, TINY, torch.device("cpu")), words, run)[
-            "within_run"
-        ]
-        < high
-    )
-
-
-@pytest.mark.parametrize(
-    "kind, verdict",
-    [("identity", "word"), ("shown", "length"), ("passage", "passage"), ("noise", "nothing")],
-)
-def test_audit_names_what_the_numbers_support(tmp_path, kind, verdict):
-    found = []
-    for seed in range(3):  # an interval misses its zero now and then
-        pred, target, words, run = (x[:6000] for x in impostor(kind, seed))
-        np.savez(tmp_path / "p.npz", pred=5 + pred / 100, target=target + 5, words=words, run=run)
-        found.append(audit.audit(tmp_path / "p.npz")["verdict"])
-    assert found.count(verdict) >= 2
-
-
-@real
-def test_audit_of_ridge_decoders_with_real_contextual_targets(tmp_path):
-    texts = PASSAGES[:50]
-    states = llama_embed.embed(texts, SMOL, [20], dtype=machine.choose("cpu").dtype)[20]
-    y, words = torch.cat(states).numpy(), np.concatenate(texts)
-    run = np.repeat(np.arange(50), [len(t) for t in texts])
-    rng, held = np.random.default_rng(0), run % 5 % 2 == 1
-    for verdict, known in {
-        "word": np.array([simulate.identity(word) for word in words]),
-        "length": 2 * np.log([[len(word)] for word in words]),
-        "passage": 3 * simulate.topics(PASSAGES[:50])[run],
-        "nothing": np.zeros((len(run), 1)),
-    }.items():
-        found = []
-        for _ in range(3):
-            x = np.pad(known, ((0, 0), (0, 8)))
-            x = x - x.mean(0) + rng.normal(size=x.shape)
-            mean = y[~held].mean(0)
-            weights = np.linalg.solve(
-                x[~held].T @ x[~held] + 1e3 * np.eye(x.shape[1]), x[~held].T @ (y[~held] - mean)
-            )
-            np.savez(
-                tmp_path / "p.npz",
-                pred=x[held] @ weights + mean,
-                target=y[held],
-                words=words[held],
-                run=run[held],
-            )
-            found.append(audit.audit(tmp_path / "p.npz"))
-        print(
-            verdict,
-            [
-                (
-                    r["verdict"],
-                    text.interval(r, "within_run"),
-                    text.interval(r, "overall"),
-                    text.interval(r, "context_tracking"),
-                )
-                for r in found
-            ],
-        )
-        assert [r["verdict"] for r in found].count(verdict) >= 2
-
-
-def test_audit_names_bad_input_and_makes_up_no_number(tmp_path, capsys):
-    words, run, target, _ = prose(2, 100)
-    good, path = dict(pred=target, target=target, words=words, run=run), tmp_path / "p.npz"
-    for change, cause in [
-        (
-            {"pred": target * np.where(run, np.nan, 1)[:, None]},
-            "NaN or infinite values in 100 of 200",
-        ),
-        ({"pred": target[:, :3]}, "pred is (200, 3) but target (200, 16)"),
-        ({"words": words[1:]}, "words has shape (199,)"),
-        ({"words": run}, "words must be text"),
-        ({"words": words.astype(object)}, "dtype str"),
-        ({"words": np.resize(words[:8], 200)}, "8 distinct words"),
-        ({"run": np.arange(200) // 5}, "at most 5 trials in a run"),
-        ({"scale": -1.0}, "positive"),
-    ]:
-        np.savez(path, **good | change)
-        status, _, err = run_cli(capsys, "audit", path)
-        assert status == 1 and cause in err and err.count("\n") == 1
-    np.savez(path, **good | {"run": 0 * run})
-    got = json.loads(run_cli(capsys, "audit", path, "--json")[1])
-    assert got["within_run"] > 50 and got["within_run_low"] is got["context_tracking"] is None
-    out = " ".join(run_cli(capsys, "audit", path)[1].split())
-    assert all(part in out for part in ("single scored run", "centred", "held out", "positional"))
-
-
-# §2.10 and S3: fits and sweeps, through the command line
-
-
-def test_csv_files_go_through_check_fit_decode_and_audit(simulated, tmp_path, capsys, quick):
-    for r in range(1, 7):
-        file, table = (
-            np.load(simulated / f"run-000{r}.npz"),
-            read_words(simulated / f"run-000{r}.tsv"),
-        )
-        lines = export(file["eeg"][:, :30000].astype(float), 600, file["trigger"][:30000])
-        write(tmp_path / f"data/{r}_raw.csv", lines)
-        write(tmp_path / f"data/{r}.txt", [" ".join(table.word[: (table.onset < 50).sum()])])
-    new = [shutil.move(tmp_path / "data" / name, tmp_path) for name in ("6_raw.csv", "6.txt")]
-    before, out = sorted((tmp_path / "data").iterdir()), tmp_path / "fit"
-    status, printed, _ = run_cli(capsys, "check", tmp_path / "data")
-    assert status == 0 and "trains on 4 runs" in printed and "50 Hz" in printed
-    assert run_cli(capsys, "fit", tmp_path / "data", "--out", out, *quick)[1].startswith("Fitted")
-    assert run_cli(capsys, "fit", tmp_path / "data", "--out", out, *quick)[1].startswith("Reused")
-    assert (
-        "never overwritten"
-        in run_cli(capsys, "fit", tmp_path / "data", "--out", out, *quick, "--seed=1")[2]
-    )
-    assert sorted((tmp_path / "data").iterdir()) == before
-    foreign = write(tmp_path / "other/model.safetensors", ["precious"])
-    assert run_cli(capsys, "fit", tmp_path / "data", "--out", foreign.parent, *quick)[0] == 1
-    assert foreign.read_text() == "precious\n"
-    result, audited = fits.read_result(out / "result.json"), audit.audit(out / "predictions.npz")
-    assert "A NAME" not in (out / "result.json").read_text() and not result["simulated"]
-    assert [audited[key] for key in ("within_run", "length_matched")] == [
-        result["within_run"],
-        result["length_matched"],
-    ]
-
-    def decoded(recording, *flags):
-        rows = list(
-            csv.reader(
-                run_cli(capsys, "decode", out, recording, *quick[-2:], *flags)[1].splitlines(),
-                delimiter="\t",
-            )
-        )
-        return [row for row in rows if row[2] == "decoded"]
-
-    rows = decoded(tmp_path / "data" / result["validation_runs"][0])
-    hits = 100 * np.mean([metrics.core(row[1]) in row[3:] for row in rows])
-    assert hits == pytest.approx(result["within_run_top10"], abs=5)  # rejected words compete too
-    assert {len(row) for row in decoded(new[0])} == {13}
-    Path(new[1]).unlink()
-    rows = decoded(new[0], "--words", write(tmp_path / "list.txt", ["Yes, no", "water yes"]))
-    assert len(rows) > 50 and all(sorted(row[3:]) == ["no", "water", "yes"] for row in rows)
-
-
-def test_the_grids_are_the_papers_and_can_be_narrowed():
-    grids = [sweeps.grid(n, Config(), {}) for n in (1, 2, 3)]
-    assert [len(grid) for grid in grids] == [576, 20, 192] and all(Config() in g for g in grids)
-    assert len(sweeps.grid(1, Config(), {"lock": ["onset", "centre"], "layer": [0]})) == 192
-    arm = sweeps.grid(2, Config(), {"layer": [20], "seed": [0, 1]})
-    assert len(arm) == 20 and all(config.transformer for config in arm)
-
-
-def test_every_launcher_deals_each_fit_to_one_worker(monkeypatch):
-    shares = []
-    for task, rank in itertools.product((2, 4, 6), (0, 1)):
-        array = dict(ID=task, MIN=2, MAX=6, STEP=2, COUNT=3)
-        for name, value in {f"SLURM_ARRAY_TASK_{k}": v for k, v in array.items()}.items():
-            monkeypatch.setenv(name, str(value))
-        monkeypatch.setenv("RANK", str(rank))
-        monkeypatch.setenv("WORLD_SIZE", "2")
-        shares.append(machine.share())
-    assert shares == [(worker, 6) for worker in range(6)]
-
-
-def test_a_sweep_goes_on_past_a_failure_and_reuses_only_what_matches(
-    simulated, tmp_path, capsys, quick
-):
-    data, out = shutil.copytree(simulated, tmp_path / "data"), tmp_path / "out"
-    sweep = ["sweep", 2, data, "--out", out, *quick, "--layer=0", "--train-fraction=0.2"]
-    assert "in the cache" in run_cli(capsys, *sweep, "--prepare")[1] and not out.exists()
-    status, printed, err = run_cli(capsys, *sweep, "--isi-s=0.5", "--isi-s=both")
-    assert status == 1 and "no ISI of 0.5" in err and printed.count("fitted") == 1
-    assert [path.name for path in out.glob("*/*/[!.]*")] == ["result.json"]
-    assert pd.read_csv(out / "results.csv")[["train_fraction", "simulated"]].values.tolist() == [
-        [0.2, True]
-    ]
-    assert "1 fits, 0 to do" in run_cli(capsys, *sweep, "--dry-run")[1]
-    assert "1 to do: about" in run_cli(capsys, *sweep, "--dry-run", "--channels=O1,O2")[1]
-    assert (
-        "2 to do" in run_cli(capsys, *sweep, "--dry-run", "--seed=20240101", "--seed=20240102")[1]
-    )
-    write(data / "run-0001.tsv", [(data / "run-0001.tsv").read_text().replace("the\t", "a\t")])
-    assert "1 to do" in run_cli(capsys, *sweep, "--dry-run")[1]
-
-
-def test_two_torchrun_workers_killed_midway_finish_every_fit_once(simulated, tmp_path, quick):
-    flags = [*quick, "--layer=0", *(f"--train-fraction={f}" for f in (0.7, 0.8, 0.9, 1))]
-    flags[flags.index("--epochs") + 1] = "4"
-    command = [
-        BIN / "torchrun",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-        "--no-python",
-        BIN / "silentread",
-    ]
-    command += ["sweep", "2", simulated, "--out", tmp_path, *flags, "--cache", tmp_path / "cache"]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    while process.poll() is None:
-        pending = [
-            p for p in tmp_path.glob("*/*/checkpoint.*") if not p.with_name("result.json").exists()
-        ]
-        if pending and list(tmp_path.glob("*/*/result.json")):
-            break
-        time.sleep(0.01)
-    workers = subprocess.check_output(["pgrep", "-P", str(process.pid)]).split()
-    for pid in (process.pid, *map(int, workers)):
-        os.kill(pid, signal.SIGKILL)
-    process.wait()
-    done = {path: path.read_bytes() for path in tmp_path.glob("*/*/result.json")}
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert 0 < len(done) < 4 and printed.count("fitted") == 4 - len(done)
-    assert all(path.read_bytes() == content for path, content in done.items())
-    assert sorted(pd.read_csv(tmp_path / "results.csv").train_fraction) == [0.7, 0.8, 0.9, 1]
-    assert all(
-        [e["epoch"] for e in r["history"]] == [0, 1, 2, 3, 4]
-        for r in sweeps.find_results(tmp_path).values()
-    )
-
-
-def test_a_stored_file_appears_whole_or_not_at_all(tmp_path):
-    path = write(tmp_path / "result.json", ['{"format": 2}'])
-    with pytest.raises(KeyboardInterrupt), cache.whole(path) as partial:
-        partial.write_text("half")
-        raise KeyboardInterrupt
-    assert list(tmp_path.iterdir()) == [path]
-    with pytest.raises(ValueError, match="has format 2"):
-        fits.read_result(path)
-
-
-# §3 The report
-
-
-@pytest.fixture(scope="session")
-def reproduced(tmp_path_factory, quick):
-    out = tmp_path_factory.mktemp("reproduced")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reproduce, "RUNS", 10)
-        patch.setattr(report, "find_spec", lambda name: None)
-        assert cli.main(["reproduce", "--out", str(out), *quick]) == 0
-    return out
-
-
-def test_reproduce_writes_its_tables_without_matplotlib(reproduced):
-    page = (reproduced / "report.md").read_text("utf-8")
-    assert len(sweeps.find_results(reproduced)) == 13 and "Figures need matplotlib" in page
-    headings = re.findall("^### .*", page, re.M)
-    assert (
-        all(heading.endswith("(simulated)") for heading in headings)
-        and "Not run.\n" not in page.split("Table 6b")[0]
-    )
-    assert all(
-        part in page
-        for part in (
-            "(7.5 ± 2.0)",
-            "L0, linear",
-            "only length: L0",
-            "locks do alike (within 1 pp): **not tested**",
-        )
-    )
-
-
-@pytest.mark.skipif(
-    "SILENTREAD_RESULTS" not in os.environ, reason="needs `make reproduce`'s folder"
-)
-def test_the_default_reproduction_finds_each_signal_and_no_other():
-    results = sweeps.find_results(Path(os.environ["SILENTREAD_RESULTS"]))
-    found = {r["title"]: r for r in results.values()}
-    assert all(found[cell]["within_run"] >= 3 for cell in compare.CELLS)
-    word, length, nothing = (found[f"{k}L0, no TF"] for k in ("", "only length: ", "no signal: "))
-    assert (
-        word["selection_free_length_matched"] > 1 and word["selection_free_length_matched_low"] > 0
-    )
-    assert 4 < length["selection_free"] < 8 and length["selection_free_length_matched"] < 1
-    assert abs(nothing["within_run"]) < 1
-    passage = found["only the passage: L20, TF"]
-    assert passage["position_only"] > 1 > abs(passage["current_trial"])
-    assert passage["linear"]["context_tracking"] > 1 > abs(passage["linear"]["within_run"])
-
-
-def made_up(template, sweep, config):
-    """A result whose gains follow a known rule."""
-    gain = (
-        6 + 2 * config.transformer + 4 * math.log10(config.train_fraction) + config.mask_negatives
-    )
-    gain *= 1 if len(config.channels) == 19 else 0.5
-    result = {
-        **template,
-        "config": asdict(config),
-        "experiment": f"sweep{sweep}",
-        "preset": "paper",
-    }
-    for key in template:
-        if f"{key}_low" in template:
-            result |= metrics.with_interval(key, gain, 0.5)
-    return result | {"selection_free_by_run": [gain] * 2}
-
-
-def test_the_report_returns_known_means_and_slopes(reproduced, tmp_path):
-    template = next(r for r in sweeps.find_results(reproduced).values() if r["experiment"] == "fit")
-    study = [
-        made_up(template, n, config) for n in (1, 2, 3) for config in sweeps.grid(n, Config(), {})
-    ]
-    for i, result in enumerate(study):
-        write(tmp_path / f"{i}/result.json", [json.dumps(result)])
-    page = re.sub(" +", " ", report.write(tmp_path).read_text("utf-8"))
-    assert len(pd.read_csv(tmp_path / "results.csv")) == 788 and "no matching fit" not in page
-    assert "| L20, TF | 144 | 8.5 ± 0.5 (7.8 ± 3.3) |" in page
-    assert (
-        "| L0, no TF | within-run | +4.0 (1.00) | +4.8 (0.99) | 0.1 → 1 | 2.0 → 6.0 (5.0 → 10.1) |"
-        in page
-    )
-    assert (
-        "| within-run | 96 | 7.0 ± 1.0 (9.2 ± 2.7) | 3.5 ± 0.5 (6.3 ± 2.3) | -50% (-32%) |" in page
-    )
-    assert "each decade of data: **seen** (a check of the pipeline); 4.0 [4.0, 4.0] pp" in page
-    assert "negatives costs gain: **not seen**; -1.0" in page and "**not tested" not in page
-    figures = re.findall(r"\((figures/figure-(\w+).png)\)", page)
-    assert [n for _, n in figures] == [*"3456789", "S1"] and all(
-        (tmp_path / p).exists() for p, _ in figures
-    )
-
-    partial = [
-        r for r in study[:576] if not (r["config"]["transformer"] and r["config"]["mask_negatives"])
-    ]
-    means = {
-        cell: np.mean(compare.values(f, "within_run"))
-        for cell, f in compare.by_level(partial, "cell").items()
-    }
-    assert means == {"L0, no TF": 6, "L0, TF": 8, "L20, no TF": 6, "L20, TF": 8}
-    assert "Not run." in tables.scaling(partial)
-    missed = [r | {"preset": "quick"} for r in study]
-    assert "not tested at the paper's size" in claims.line(claims.CLAIMS[-1], missed)
-    assert len(compare.studies([study[0], study[1] | {"study": "other data"}, missed[2]])) == 3
-
-
-def test_the_report_of_a_single_fit_keeps_users_text_as_text(reproduced, tmp_path):
-    result = next(r for r in sweeps.find_results(reproduced).values() if r["experiment"] == "fit")
-    result["config"]["llm"] = "=<b>[x](y)\x1b"
-    write(tmp_path / "result.json", [json.dumps(result)])
-    page = report.write(tmp_path).read_text("utf-8")
-    assert r"=\<b\>\[x\](y) " in page and "1 fit under" in page and "Not run." in page
-    assert (
-        pd.read_csv(tmp_path / "results.csv").llm[0].startswith("'=") and text.cell("-x") == "'-x"
-    )
-
-
-# The manual
-
-
-@pytest.mark.parametrize(
-    "number, name, expected",
-    [
-        (0, "dsi24", "19 channels, 7 words"),
-        (1, "llama_embed", "torch.Size([4, 32])"),
-        (2, "silentread", "torch.Size([200, 16]) learned: True"),
-        (3, "eval", "above chance: True\nfrom position: 0.0"),
-    ],
-)
-def test_each_method_file_runs_its_example_alone(tmp_path, llama, number, name, expected):
-    shutil.copy(ROOT / f"{name}.py", tmp_path)
-    write(tmp_path / "run.csv", export(noise(700), 600, np.arange(700) // 50 % 2))
-    shutil.copytree(llama, tmp_path / SMOL)  # a folder of that name stands in for the hub
-    others = {"dsi24", "llama_embed", "silentread", "eval", "study", "transformers"} - {name}
-    code = (
-        f"import sys; sys.modules.update(dict.fromkeys({others}))\n{examples('porting.md')[number]}"
-    )
-    assert (
-        subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).strip()
-        == expected
-    )
-
-
-def test_imports_change_no_setting_and_help_imports_nothing_heavy():
-    state = """(dict(os.environ), torch.get_num_threads(), torch.get_default_dtype(),
-        torch.is_grad_enabled(), torch.get_float32_matmul_precision(), torch.initial_seed(),
-        signal.getsignal(2))"""
-    code = f"""import os, signal, sys, study.cli
-study.cli.parser_for("").format_help()
-print("numpy" in sys.modules)
-import torch
-before = {state}
+before = state()
 import dsi24, eval, llama_embed, silentread
-print(before == {state})"""
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [
-        "False",
-        "True",
-    ]
-    for name in cli.COMMANDS:
-        assert all(
-            action.help for action in cli.parser_for(name)._actions[1].choices[name]._actions
-        )
-
-
-def test_every_name_in_the_map_exists():
-    page = (ROOT / "docs/paper.md").read_text("utf-8")
-    found = re.findall(r"`((?:dsi24|llama_embed|silentread|eval|study)\.(?!py`)[\w.]+)`", page)
-    assert len(found) > 30
-    for name in found:
-        assert pkgutil.resolve_name(name) is not None
+assert state() == before
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=HERE, check=True)
