@@ -168,7 +168,12 @@ def top_words(pred: Tensor, target: Tensor, word: Array, scale: float) -> Array:
     probability = (scale * target @ pred.T).softmax(dim=0)  # (candidates, predictions)
     mass = torch.zeros(int(word.max()) + 1, len(pred))  # (V, predictions)
     mass.index_add_(0, torch.from_numpy(word), probability)
-    return mass.T.topk(min(TOP, len(mass))).indices.numpy()
+
+    # Words that end in the same token tie at layer 0. Choice: the higher number wins, on every
+    # machine. This nudge is far below float32's last digit, so it changes no other order.
+    nudge = 1 + 1e-13 * torch.arange(len(mass), dtype=torch.float64)
+    mass = (mass.T.double() + 1e-300) * nudge
+    return mass.topk(min(TOP, len(nudge))).indices.numpy()
 
 
 def hits(pred: _Predictions, trials: Trials, pool: Array) -> Array:

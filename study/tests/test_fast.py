@@ -74,14 +74,14 @@ def test_the_papers_model_takes_the_fast_code_everywhere():
     assert all(map(fast.is_stock_layer, model.layers))
 
 
-class Doubled(nn.ELU):
+class Squared(nn.ELU):
     def forward(self, x):
-        return 2 * super().forward(x)
+        return super().forward(x) ** 2
 
 
 EDITS = {
     "activation": lambda m: m.encoder.local_path[1].__setitem__(2, nn.ReLU()),
-    "subclass": lambda m: m.encoder.local_path[1].__setitem__(2, Doubled()),
+    "subclass": lambda m: m.encoder.local_path[1].__setitem__(2, Squared()),
     "alpha": lambda m: setattr(m.encoder.global_path[0][2], "alpha", 3.0),
     "added layer": lambda m: m.encoder.global_path[2].append(nn.Tanh()),
     "padding": lambda m: setattr(m.encoder.global_path[0][0], "padding_mode", "reflect"),
@@ -101,6 +101,7 @@ def test_an_edit_takes_effect_with_the_fast_layers_as_without(name):
         return silentread.batch_loss(model, planted(2), config, torch.float32, None).item()
 
     before = loss(quicker)
+    assert before == pytest.approx(loss(stock), abs=1e-5)
     EDITS[name](stock)
     EDITS[name](quicker)
     assert loss(quicker) != pytest.approx(before, abs=1e-4)
