@@ -306,7 +306,7 @@ _USED_COLUMNS = (*CHANNELS, *EARS, "TIME", "TRIGGER", "ADC_SEQUENCE")
 class Recording:
     """§2.3: one export, with a sample for every tick of the headset's clock."""
 
-    eeg: Array  # (C, S) µV, against linked ears
+    eeg: Array  # (C, S) µV, against linked ears, or as exported if that has no ear clips
     rate: float  # Hz
     channels: tuple[str, ...]
     trigger: Array  # (S,) level of the trigger line
@@ -352,8 +352,11 @@ def _cells(rows: list[str], separator: str) -> Iterator[list[str]]:
 
 
 def _join_decimal_commas(rows: list[str], names: list[str]) -> list[str]:
-    """Mend rows whose comma is both separator and decimal mark: as text, or -0,9 loses its sign."""
-    for row in rows[:600]:
+    """Mend rows whose comma is both separator and decimal mark: 0,0033,-0,9 is 0.0033,-0.9.
+
+    The halves are joined as text, because the number -0 has no sign.
+    """
+    for row in rows[:600]:  # a second or two, in which some time must have a leading zero
         four_decimals = re.match(r"[^,]*,[^,]{4}(,|$)", row)  # as Time is always written
         if not four_decimals:
             raise _BadExport(
@@ -603,8 +606,8 @@ def stream(
 ) -> Generator[tuple[float, Array], None, None]:
     """§2.3: (rate in Hz, rows) as samples arrive, until Ctrl-C.
 
-    A row is the packet time in s, then CHANNELS without Pz and EARS in µV against Pz, then the
-    trigger. Without `rate`, 600 Hz if the headset has it unlocked, else 300.
+    A row is the packet time in s; the 18 CHANNELS other than Pz, then A1 and A2, all in µV against
+    Pz; and the trigger. Without `rate`, 600 Hz if the headset has it unlocked, else 300.
     """
     with _libdsi_ctrl_c() as ctrl_c, closing(_Libdsi(library)) as headset:
         rate_hz = headset.connect(port, rate)
@@ -623,7 +626,10 @@ def stream(
 def record(
     path: str | Path, port: str, library: str | Path, rate: int | None = None, **options: float
 ) -> Generator[tuple[float, Array], None, None]:
-    """§2.3: `stream`, with each block on disk for `read_csv` before it is passed on."""
+    """§2.3: `stream`, with each block on disk for `read_csv` before it is passed on.
+
+    It is a generator, so nothing is recorded until you iterate over it.
+    """
     if Path(path).exists():
         raise ValueError(f"{path} exists, and a recording is never overwritten")
     sensors = _Libdsi.STREAMED[:-1]

@@ -94,11 +94,15 @@ class Trials:
     run: Array  # (N,) a number for each run
     by_run: list[Array]  # for each run, the rows that are scored
     frequency_bin: Array  # (N,) an index into BINS
-    unit: Array  # (N,) for intervals: the trial's group, or its run if there is only one group
+    cluster: Array  # (N,) the samples of an interval: groups, or runs if there is only one group
 
 
 def _frequency_bins(word: Array, scored: Array) -> Array:
-    """§2.8: each trial's bin. Choice: the bins are thirds of the distinct words, by their count."""
+    """§2.8: each trial's bin.
+
+    Choice: the bins are thirds of the distinct words, by their count. Words of equal count, such
+    as the many that occur once, can lie on both sides of a border.
+    """
     count = np.bincount(word, weights=scored)
     rarest_first = np.argsort(count, kind="stable")
     rarest_first = rarest_first[count[rarest_first] > 0]
@@ -121,7 +125,8 @@ def prepare(
     cores = np.array([core(word) for word in words])
     scored = cores != ""  # Choice: a word with no letter or digit is neither trial nor candidate
     alphabetical = codes(cores)
-    word = rng.permutation(alphabetical.max() + 1)[alphabetical]  # so that ties fall by the seed
+    # The words are numbered at random, because their numbers break ties in rank and in count.
+    word = rng.permutation(alphabetical.max() + 1)[alphabetical]
 
     group = np.zeros(len(target), int) if group is None else codes(group)
     run = codes(np.column_stack([group, codes(run)]))  # two people's "run 1" are two runs
@@ -132,19 +137,19 @@ def prepare(
         run=run,
         by_run=[rows[scored[rows]] for rows in rows_by_label(run)],
         frequency_bin=_frequency_bins(word, scored),
-        unit=group if group.any() else run,
+        cluster=group if group.max() > 0 else run,
     )
 
 
 class _Predictions(NamedTuple):
-    """Trial i's prediction is vectors[row[i]], and trials with equal predictions share a row.
+    """Trial i's prediction is vectors[source[i]], and equal predictions have one source.
 
     Choice: equal predictions are ranked once. A matrix product gives equal rows different last
     bits, and a constant prediction must gain exactly nothing.
     """
 
     vectors: Tensor  # (N, D) unit vectors
-    row: Array  # (N,)
+    source: Array  # (N,) the first trial that has the same prediction
 
 
 def _predictions(pred: Any, trials: Trials) -> _Predictions:
@@ -152,8 +157,8 @@ def _predictions(pred: Any, trials: Trials) -> _Predictions:
     if pred.shape != trials.target.shape:
         raise ValueError(f"pred is {tuple(pred.shape)} but target {tuple(trials.target.shape)}")
     first_row_with: dict[bytes, int] = {}
-    row = [first_row_with.setdefault(x.tobytes(), i) for i, x in enumerate(pred.numpy())]
-    return _Predictions(_unit_rows(pred), np.array(row))
+    source = [first_row_with.setdefault(x.tobytes(), i) for i, x in enumerate(pred.numpy())]
+    return _Predictions(_unit_rows(pred), np.array(source))
 
 
 # §2.8 Retrieval in one pool
@@ -183,11 +188,12 @@ def hits(pred: _Predictions, trials: Trials, pool: Array) -> Array:
     the predictions are permuted in the pool: exactly what the paper's ten permutations estimate.
     """
     word = codes(trials.word[pool])
-    rows, copy_of = np.unique(pred.row[pool], return_inverse=True)
-    best = top_words(pred.vectors[rows], trials.target[pool], word, trials.scale)
-    in_top = np.zeros((len(rows), word.max() + 1), bool)  # (distinct predictions, V)
+    distinct, copy_of = np.unique(pred.source[pool], return_inverse=True)
+    best = top_words(pred.vectors[distinct], trials.target[pool], word, trials.scale)
+    best = best[copy_of]  # (P, 10), a row for each trial again
+    in_top = np.zeros((len(pool), word.max() + 1), bool)  # (P, V)
     np.put_along_axis(in_top, best, True, axis=1)
-    return in_top[copy_of].take(word, axis=1)
+    return in_top.take(word, axis=1)
 
 
 def _distinct_words(trials: Trials, pool: Array) -> int:
@@ -201,6 +207,7 @@ def within_run_pools(trials: Trials) -> list[Array]:
     """§2.8: up to 512 consecutive trials of one run.
 
     Choice: a run's remainder is a pool too, unless it has so few words that every guess would hit.
+    Neither these pools nor their chance is random, so one draw stands for the paper's five.
     """
     pools = [rows[i : i + POOL] for rows in trials.by_run for i in range(0, len(rows), POOL)]
     pools = [pool for pool in pools if _distinct_words(trials, pool) > TOP]
@@ -237,7 +244,7 @@ class Retrieval(NamedTuple):
     top10: Array  # %
     chance: Array  # %
     words: Array  # V
-    spillover: Array  # pp, for intervals only: see `_mixed_summary`
+    spillover: Array  # pp; part of no gain, and only for the intervals of `_mixed_summary`
 
     @property
     def gain(self) -> Array:
@@ -277,14 +284,14 @@ def overall_and_context(
     pred = _predictions(pred, trials)
     draws = []
     for _ in range(DRAWS):
-        swapped = _Predictions(pred.vectors, pred.row[run_mates(trials, rng)])
+        swapped = _Predictions(pred.vectors, pred.source[run_mates(trials, rng)])
         draws += [(pool, swapped) for pool in mixed_pools(trials, rng)]
     overall = retrieve(trials, ((pool, hits(pred, trials, pool)) for pool, _ in draws))
     context = retrieve(trials, ((pool, hits(mates, trials, pool)) for pool, mates in draws))
 
-    has_no_mate = np.bincount(trials.run)[trials.run] < 2
-    one_passage = not trials.run.any()  # which cannot be told from others
-    context.top10[has_no_mate | one_passage] = math.nan
+    for rows in trials.by_run:  # tracking needs a run-mate, and a second passage to tell apart
+        if len(rows) < 2 or len(trials.by_run) < 2:
+            context.top10[rows] = math.nan
     return overall, context
 
 
@@ -413,7 +420,9 @@ def margin(x: Array, unit: Array, weight: Array | None = None) -> float:
     """Half the width of a 95% t-interval of x's mean, with runs or groups as the samples."""
     weight = np.ones(len(x)) if weight is None else weight
     scored = ~np.isnan(x) & (weight > 0)
-    x, unit, weight = x[scored], unit[scored], weight[scored]
+    x = x[scored]
+    unit = unit[scored]
+    weight = weight[scored]
     n = len(np.unique(unit))
     if n < 2:
         return math.nan
@@ -429,21 +438,22 @@ def with_interval(name: str, value: float, half: float) -> dict[str, float]:
 
 def _summary(name: str, gain: Array, trials: Trials) -> dict[str, float]:
     """The mean of a within-run gain (N,), in all and in each frequency bin, with intervals."""
-    out = with_interval(name, mean(gain), margin(gain, trials.unit))
+    out = with_interval(name, mean(gain), margin(gain, trials.cluster))
     for b, label in enumerate(BINS):
         in_bin = np.where(trials.frequency_bin == b, gain, math.nan)
-        out |= with_interval(f"{name}_{label}", mean(in_bin), margin(in_bin, trials.unit))
+        out |= with_interval(f"{name}_{label}", mean(in_bin), margin(in_bin, trials.cluster))
     return out
 
 
 def _mixed_summary(name: str, gain: Array, spillover: Array, trials: Trials) -> dict[str, float]:
     """`_summary` for mixed pools, in which runs are not independent samples.
 
-    A prediction that hits many of its pool's words raises the chance of other runs' trials. That
-    is its `spillover`, and the interval charges it to the prediction's own run. It sums to zero
-    in a pool, but not in a frequency bin, so the bins have no interval.
+    A trial's chance is the mean of its column of `hits`, so it depends on other runs' predictions.
+    `spillover` is the other side of that: the mean of a trial's row, less the pool's mean, which
+    is how much its prediction raised everyone's chance. The interval charges that to the run that
+    made the prediction. It sums to zero in a pool but not in a bin, so bins have no interval.
     """
-    out = with_interval(name, mean(gain), margin(gain - spillover, trials.unit))
+    out = with_interval(name, mean(gain), margin(gain - spillover, trials.cluster))
     for b, label in enumerate(BINS):
         out[f"{name}_{label}"] = mean(gain[trials.frequency_bin == b])
     return out
@@ -491,7 +501,7 @@ class ByRun(TypedDict):
     """(R,) lists, with the runs in the order of their groups and then of their labels."""
 
     trials: list[int]  # that were scored
-    unit: list[int]
+    unit: list[int]  # each run's `Trials.cluster`
     within_run: list[float]
     length_matched: list[float]
 
@@ -520,7 +530,7 @@ def score_by_run(
     for rows in rows_by_label(trials.run):
         scored = rows[~np.isnan(gain[rows])]
         runs["trials"].append(len(scored))
-        runs["unit"].append(int(trials.unit[rows[0]]))
+        runs["unit"].append(int(trials.cluster[rows[0]]))
         runs["within_run"].append(mean(gain[scored]) if len(scored) else 0.0)
         runs["length_matched"].append(mean(matched[scored]) if len(scored) else 0.0)
     return EpochScores(within_run=mean(gain), runs=runs)
@@ -529,12 +539,13 @@ def score_by_run(
 def cross_select(history: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
     """Each run's gains (R,), read at the epoch that the other half of the runs or groups chose.
 
-    `history` has a result of `score_by_run` for each trained epoch. Where entries also have one
-    for the position-only predictions, as "all_masked", `_position_corrected` subtracts it.
+    `history` has a result of `score_by_run` for each trained epoch, as in `fit(...).history[1:]`.
+    Where entries also have one for the position-only predictions, as "all_masked", the keys that
+    end in _position_corrected have it subtracted.
     """
-    trials = np.array(history[0]["runs"]["trials"])
+    n_trials = np.array(history[0]["runs"]["trials"])
     unit = np.array(history[0]["runs"]["unit"])
-    second_half = np.isin(unit, np.unique(unit[trials > 0])[1::2])  # every other run or group
+    second_half = np.isin(unit, np.unique(unit[n_trials > 0])[1::2])  # every other run or group
     first_half = ~second_half
 
     def table(entries: Sequence[Mapping[str, Any]], key: str) -> Array:  # (E, R)
@@ -544,8 +555,8 @@ def cross_select(history: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
         out = np.full(len(unit), math.nan)
         if second_half.any():  # one run alone has no other half
             for choose_on, read_on in ((first_half, second_half), (second_half, first_half)):
-                epoch = np.argmax(table(history, "within_run") @ (trials * choose_on))
-                out[read_on] = gains[epoch, read_on]
+                total_by_epoch = table(history, "within_run") @ (n_trials * choose_on)  # (E,)
+                out[read_on] = gains[total_by_epoch.argmax(), read_on]
         return out
 
     out = {}
@@ -564,11 +575,11 @@ def cross_select(history: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
 
 def selection_free(history: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     """The means of `cross_select` over trials, with intervals."""
-    trials = np.array(history[0]["runs"]["trials"])
+    n_trials = np.array(history[0]["runs"]["trials"])
     unit = np.array(history[0]["runs"]["unit"])
     out: dict[str, float] = {}
     for name, gain in cross_select(history).items():
         out |= with_interval(
-            name, float(np.average(gain, weights=trials)), margin(gain, unit, trials)
+            name, float(np.average(gain, weights=n_trials)), margin(gain, unit, n_trials)
         )
     return out

@@ -159,7 +159,8 @@ def tokenize(tokenizer: Tokenizer, words: Sequence[str], bos: int) -> tuple[Tens
     """§2.5: a run's token ids (L,), and where each core word's last token is among them.
 
     Choice: one BOS, then the words as shown, joined by spaces. Without a BOS the first word
-    would take position 0, whose hidden states are a hundred times the usual size.
+    would take position 0, whose hidden states are a hundred times the usual size. After an
+    opening quote a word can be cut into other tokens, and so have another layer-0 target.
     """
     encoding = tokenizer.encode(" ".join(words), add_special_tokens=False)
     ids = torch.tensor([bos, *encoding.ids])
@@ -169,9 +170,8 @@ def tokenize(tokenizer: Tokenizer, words: Sequence[str], bos: int) -> tuple[Tens
     word_starts = np.cumsum([0] + [len(word) + 1 for word in words])[:-1]
     core_ends = word_starts + [core_end(word) for word in words]
 
-    # If n tokens start at or before a character, the last of them is ids[n], as ids[0] is the BOS.
-    last_token = np.searchsorted(token_starts, core_ends, side="right")
-    return ids, torch.from_numpy(last_token)
+    last_token = np.searchsorted(token_starts, core_ends, side="right") - 1
+    return ids, torch.from_numpy(last_token + 1)  # + 1 for the BOS
 
 
 # The model's files

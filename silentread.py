@@ -14,6 +14,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from itertools import compress
 from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
@@ -224,7 +225,8 @@ def reject(run: Run, config: Config) -> Run:
 def _cut(run: Run, rows: list[int], starts: Array, length: int) -> Tensor:
     """(N, C, length) µV: the channels in `rows`, from each of the N `starts` on."""
     every_window = np.lib.stride_tricks.sliding_window_view(run.eeg, length, axis=1)
-    return torch.from_numpy(every_window[rows, starts[:, None]]).float()
+    chosen = every_window[rows, starts[:, None]]  # indices (C,) and (N, 1) broadcast to (N, C)
+    return torch.from_numpy(chosen).float()
 
 
 def windows(run: Run, config: Config, rng: np.random.Generator | None = None) -> Tensor:
@@ -285,6 +287,7 @@ class Encoder(nn.Module):
             Block(w, 2 * w, kernel=9, stride=1, dropout=p),
             Block(2 * w, 4 * w, kernel=7, stride=1, dropout=p),
         )
+        self.bins = nn.AdaptiveAvgPool1d(TIME_BINS)  # F.adaptive_avg_pool1d, as a layer
         self.head = nn.Sequential(
             nn.Linear(8 * w + 4 * w * TIME_BINS, config.head),
             nn.BatchNorm1d(config.head),
@@ -304,7 +307,7 @@ class Encoder(nn.Module):
         pooled = (attention * coarse).sum(dim=1)  # (N, 8 w)
 
         fine = self.local_path(x)  # (N, 4 w, T)
-        binned = F.adaptive_avg_pool1d(fine, TIME_BINS)  # (N, 4 w, 6)
+        binned = self.bins(fine)  # (N, 4 w, 6)
 
         return self.head(torch.cat([pooled, binned.flatten(1)], dim=1))
 
@@ -374,7 +377,8 @@ class Decoder(nn.Module):
         """S2: the learned temperature, as the factor on cosines."""
         return self.log_scale.exp().clamp(max=100)
 
-    # The rest serves the position probes, and plays no part in training.
+    # The rest serves the position probes, and plays no part in training. An excluded word is
+    # always [MASK] and is never scored. A masked trial is [MASK] for one probe, and is scored.
 
     def predict_masked(self, features: Tensor, included: Tensor, masked: Tensor) -> Tensor:
         """§2.9: `predict`, with [MASK] in place of the features of the `masked` (N,) trials."""
@@ -389,7 +393,8 @@ class Decoder(nn.Module):
         """Beyond S6.1: each trial's prediction with its own EEG masked, and no other's.
 
         That would take a pass for each word. Here one pass reads an intact copy of the run and
-        an all-masked copy, end to end. Word i of either copy sees itself and intact words j < i.
+        an all-masked copy, one after the other. Word i of either copy sees itself and the intact
+        words j < i, so the masked copy's word i has every earlier word's EEG and not its own.
         """
         if not self.layers:
             return self.predict_masked(features, included, included.new_ones(len(features)))
@@ -400,8 +405,8 @@ class Decoder(nn.Module):
 
         earlier = included.new_ones(length, length).tril(-1)
         sees = torch.eye(2 * length, dtype=torch.bool, device=x.device)
-        sees[:length, :length] |= earlier
-        sees[length:, :length] |= earlier
+        sees[:length, :length] |= earlier  # the intact copy sees its own past
+        sees[length:, :length] |= earlier  # and the masked copy sees that past too
         for layer in self.layers:
             x = layer(x, src_mask=~sees)
         return self.embed_eeg(self.norm(x[:, length:][included]))
@@ -434,13 +439,17 @@ def _ten_grams(run: Run) -> set[tuple[str, ...]]:
 
 
 def text_clusters(runs: Sequence[Run]) -> list[int]:
-    """§2.7: a label for each run, shared by all the runs that a chain of 10-grams links."""
+    """§2.7: a label for each run, shared by all the runs that a chain of 10-grams links.
+
+    Choice: S3's overlap threshold is a single 10-gram.
+    """
     cluster = np.arange(len(runs))
     first_run_with: dict[tuple[str, ...], int] = {}
     for i, run in enumerate(runs):
-        linked = {first_run_with.setdefault(gram, i) for gram in _ten_grams(run)}
-        merging = np.isin(cluster, cluster[list(linked)])
-        cluster[merging] = i
+        linked = set()  # the first run to have each of this run's 10-grams, which may be itself
+        for gram in _ten_grams(run):
+            linked.add(first_run_with.setdefault(gram, i))
+        cluster[np.isin(cluster, cluster[list(linked)])] = i  # their clusters merge into this one
     return cluster.tolist()
 
 
@@ -450,11 +459,11 @@ def shares_text(train: Sequence[Run], val: Sequence[Run]) -> bool:
     return any(held_out & _ten_grams(run) for run in train)
 
 
-def deal(labels: Sequence[Hashable]) -> list[list[int]]:
+def assign_folds(labels: Sequence[Hashable]) -> list[list[int]]:
     """§2.7: the indices in each of five folds. Equal labels stay together.
 
-    Choice: the largest sets go first, each to the smallest fold so far, and no seed changes
-    that. The fold nearest to a fifth comes first, and empty folds last.
+    Choice: from the commonest label down, each goes to the emptiest fold, whatever the seed. The
+    folds are returned by how near they come to a fifth, so fold 1 is the best one.
     """
     size = Counter(labels)
     distinct = list(size)
@@ -476,7 +485,7 @@ def _held_out(runs: Sequence[Run], config: Config) -> set[int]:
             raise ValueError(f"{name}: holding out groups needs a group column")
     else:
         labels = text_clusters(runs)
-    held = set(deal(labels)[config.fold - 1])
+    held = set(assign_folds(labels)[config.fold - 1])
     if not 0 < len(held) <= len(runs) / 2:
         raise ValueError(
             f"cannot split: {len(runs)} runs make {len(set(labels))} "
@@ -584,7 +593,7 @@ def steps_per_epoch(runs: int, config: Config) -> int:
 
 
 class Evaluation:
-    """A model's outputs on runs from `reject`: a row for each trial, in reading order.
+    """A model's outputs on runs: a row for each trial, in reading order.
 
     The encoder runs once, so that the probes of §2.9 repeat only the sequence model.
     """
@@ -604,6 +613,7 @@ class Evaluation:
         config: Config,
         dtype: torch.dtype = torch.float32,
     ) -> None:
+        runs = [reject(run, config) if run.reasons is None else run for run in runs]
         self.model = model.eval()
         self.config = config
         self.device = model.log_scale.device
@@ -618,7 +628,7 @@ class Evaluation:
             embedded.append(model.embed_target(targets(run).to(self.device)))
 
         self.run, self.position = included_trials(runs).numpy().nonzero()
-        self.words = [runs[r].words[i] for r, i in zip(self.run, self.position, strict=True)]
+        self.words = [word for run in runs for word in compress(run.words, run.included)]
         self.scale = float(model.scale)
         self.target = torch.cat(embedded).cpu()
         self.pred = torch.cat(list(map(model.predict, self.features, self.included))).cpu()
@@ -660,7 +670,7 @@ class Epoch(TypedDict, total=False):
     epoch: int  # 0 is the pass before training
     train_loss: float | None
     val_loss: float
-    temperature: float  # as the factor on cosines
+    temperature: float  # as S7 gives it: the factor on cosines, which starts at 1 / 0.07
     within_run: float  # from `score`
     runs: Any  # from `score`, if that is `eval.score_by_run`
     all_masked: Any  # with the transformer: `score` of the position-only predictions
@@ -771,8 +781,9 @@ def fit(
     """§2.6: train, validate after every epoch, and keep the epoch with the best within-run gain.
 
     `score(pred, target, words, run, scale)` returns a dict that has "within_run", as `eval.score`
-    does. `dtype` is float32 or bfloat16; the weights and the loss stay float32. `speed_up` gets
-    the new model, and may attach faster code that gives the same numbers.
+    does; bind any other arguments with functools.partial. `dtype` is float32 or bfloat16; the
+    weights and the loss stay float32. `speed_up` gets the new model, and may attach faster code
+    that gives the same numbers.
     """
     train = [reject(run, config) for run in train]
     val = [reject(run, config) for run in val]

@@ -1,8 +1,8 @@
 """Faster CPU code for the stock layers of `silentread.Decoder`, with the same numbers.
 
-`attach` gives each convolutional block and transformer layer a new `forward`. That runs only while
-the layers are exactly the stock ones and have no hook. Otherwise the model's own code runs, so an
-edit to the model always takes effect.
+`attach` gives the blocks, the pooling and the transformer layers a new `forward`. It runs only
+while the layers are exactly the stock ones and have no hook. Otherwise the model's own code runs,
+so an edit to the model always takes effect.
 """
 
 from __future__ import annotations
@@ -16,7 +16,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn import ELU, BatchNorm1d, Conv1d, Dropout, MultiheadAttention, TransformerEncoderLayer
+from torch.nn import (
+    ELU,
+    AdaptiveAvgPool1d,
+    BatchNorm1d,
+    Conv1d,
+    Dropout,
+    MultiheadAttention,
+    TransformerEncoderLayer,
+)
 
 STRIP = 128  # queries that attend together
 
@@ -25,6 +33,8 @@ def attach(model: nn.Module) -> None:
     for module in model.modules():
         if type(module).forward is nn.Sequential.forward:
             module.forward = partial(block_forward, module)  # type: ignore[method-assign]
+        elif type(module) is AdaptiveAvgPool1d:
+            module.forward = partial(pool_forward, module)  # type: ignore[method-assign]
         elif type(module) is TransformerEncoderLayer:
             module.forward = partial(layer_forward, module)  # type: ignore[method-assign]
 
@@ -126,6 +136,14 @@ def block_forward(block: Any, x: Tensor) -> Tensor:
         statistics = norm.running_mean, norm.running_var
         x = F.elu(F.batch_norm(x, *statistics, norm.weight, norm.bias, eps=norm.eps), inplace=True)
     return x.squeeze(2)
+
+
+def pool_forward(pool: Any, x: Tensor) -> Tensor:
+    """(N, C, T) to (N, C, bins) as a matrix product, whose gradient keeps its channels last."""
+    if not x.is_cpu or x.ndim != 3:
+        return AdaptiveAvgPool1d.forward(pool, x)
+    share = AdaptiveAvgPool1d.forward(pool, torch.eye(x.shape[2], dtype=x.dtype))  # (T, bins)
+    return (share.T.expand(len(x), -1, -1) @ x.mT).mT
 
 
 # The transformer layer

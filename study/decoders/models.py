@@ -46,6 +46,7 @@ def signature(weights: dict[str, Tensor], config: Config) -> tuple[Decoder, list
         targets=waves(4, target_dim),
         offsets=onsets + gap // 2,
         excluded=np.arange(4) == 1,
+        reasons=["", "excluded", "", ""],
         channels=config.channels,
     )
     out = silentread.Evaluation(model, [run], config)
