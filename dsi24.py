@@ -109,33 +109,91 @@ def resample(eeg: Array, rate: float, new_rate: float) -> Array:
 
 # §2.4 Triggers: when each word appeared
 
+GLITCH_RATIO = 4  # a glitch is at least this many times shorter than the line's usual pulse
+
+
+class Events(NamedTuple):
+    """What a trigger line signals."""
+
+    onset: Array  # (P,) the sample at which the line takes a new level other than 0
+    code: Array  # (P,) that level
+    glitch: Array  # the first sample of each spike that was too short to count
+
+
+def _stretches(line: Array) -> tuple[Array, Array, Array]:
+    """The start, the width and the level of each stretch in which the line stays the same."""
+    start = np.flatnonzero(np.concatenate([[True], line[1:] != line[:-1]]))
+    return start, np.diff(start, append=len(line)), line[start]
+
+
+def _fill_holes(line: Array, longest_glitch: int) -> Array:
+    """A hole is a drop to 0 inside a pulse that is short beside both it and the usual gap."""
+    _, width, level = _stretches(line)
+    if level.all():
+        return line
+    usual_gap = np.quantile(width[level == 0], 0.75)
+    pulse = width[:-2] + width[1:-1] + width[2:]
+    inside = (level[1:-1] == 0) & (level[:-2] == level[2:])
+    short = width[1:-1] <= np.minimum(longest_glitch, np.minimum(pulse, usual_gap) / GLITCH_RATIO)
+    hole = 1 + np.flatnonzero(inside & short)
+    level[hole] = level[hole + 1]
+    return level.repeat(width)
+
+
+def _spikes(width: Array, level: Array, longest_glitch: int) -> Array:
+    """Which stretches are glitches.
+
+    Low quantiles stand for the usual width. So where short pulses are common, among those of
+    their own code and on the whole line, they are signals, however long the others are.
+    """
+    spike = np.zeros(len(width), bool)
+    for code in np.unique(level[(level != 0) & (width <= longest_glitch)]):
+        usual = max(
+            np.quantile(width[level == code], 0.4, method="lower"),
+            np.quantile(width[level != 0], 0.2, method="lower"),
+        )
+        spike |= (level == code) & (width <= min(longest_glitch, usual / GLITCH_RATIO))
+    spike[-1] = False  # the end of the recording cut this one short
+    return spike
+
+
+def events(trigger: Array, longest_glitch: int = 2) -> Events:
+    """§2.4: the onsets on a trigger line (S,). A glitch has at most `longest_glitch` samples."""
+    trigger = np.asarray(trigger)
+    if trigger.ndim != 1 or not len(trigger):
+        raise ValueError(f"a trigger line must be (samples,), not {trigger.shape}")
+    start, width, level = _stretches(_fill_holes(trigger, longest_glitch))
+    spikes = np.flatnonzero(_spikes(width, level, longest_glitch))
+    glitch = start[spikes]
+    for i in spikes[::-1]:  # each becomes part of what follows, as when a port's bits settle
+        level[i] = level[i + 1]
+
+    start, width, level = _stretches(level.repeat(width))
+    is_onset = level != 0
+    if is_onset[0]:  # the line is high as the recording starts: that counts only as a whole pulse
+        others = width[1:][level[1:] != 0]
+        is_onset[0] = len(others) > 0 and level[1] == 0 and abs(width[0] - np.median(others)) <= 1
+    return Events(start[is_onset], level[is_onset], glitch)
+
+
+def pulses(trigger: Array) -> Array:
+    """§2.4: (P,), the first sample of each pulse on a trigger line (S,), whatever its code."""
+    return events(trigger).onset
+
+
+# Beyond the paper: pairing pulses with a stimulus log, when some are missing or spurious
+
+TOLERANCE_S = 0.025  # between a word and its pulse
 MAX_DRIFT = 0.001  # between the stimulus program's clock and the headset's
 _FEWEST_PAIRS = 3  # of a word and its pulse, to fit a line to
-_ANCHOR_WORDS = 9  # words that are tried as anchors, spread over the run
+_ANCHORS = 12  # words from which the drift is measured
 _NEIGHBOURS = 8  # words to each side that an anchor is first judged on
-_SLACK_PULSES = 20  # how far from a word's own number its pulse is sought, past unequal counts
-_PROMISING = 0.6  # an anchor is kept if its neighbours fit this well, relative to the word's best
-_MOST_ANCHORS = 10_000
-_FEWEST_MATCHED = 10  # words that the winning line must match, in a run that has so many
-_SHARE_MATCHED = 0.8  # and the share that it must match
-_SHARE_AGREEING = 0.5  # a line that agrees with the winner on fewer words is a rival
-
-
-def pulses(trigger: Array, shortest: int = 3) -> Array:
-    """§2.4: (P,), the first sample of each pulse on the trigger line (S,).
-
-    Lines glitch, so one-sample holes are filled, and spikes under `shortest` samples dropped.
-    """
-    trigger = np.asarray(trigger)
-    if trigger.ndim != 1:
-        raise ValueError(f"a trigger line must be (samples,), not {trigger.shape}")
-    high = np.pad(trigger != 0, 1)  # low at both ends, so that every rise has its fall
-    between_highs = high[:-2] & high[2:]
-    high[1:-1] |= between_highs
-    edges = np.flatnonzero(np.diff(high))
-    rises = edges[0::2]
-    falls = edges[1::2]
-    return rises[falls - rises >= shortest]
+_VOTERS = 400  # words or pulses that vote on the offset between the clocks
+_CANDIDATES = 40  # offsets that are tried in full
+_FEWEST_MATCHED = 10  # words that the best alignment must match, in a run that has so many
+_SHARE_MATCHED = 0.8  # and its share of the words or of the pulses, whichever are fewer
+_NEARLY_AS_GOOD = 0.8  # a rival that matches this share of what the best does is a doubt
+_OTHER_PULSES = 1 / 3  # and so is one that matches this share with pulses that the best leaves
 
 
 class _Pulses:
@@ -153,15 +211,16 @@ class _Pulses:
         return np.where(error_s <= self.tolerance_s, nearest, -1)
 
 
-class _Line(NamedTuple):
+class _Alignment(NamedTuple):
     """A straight line from the stimulus program's clock to the recording's."""
 
+    slope: float
     expected_s: Array  # (L,) where it puts each word
     pulse: Array  # (L,) the pulse that is there, or -1
 
     @property
-    def matched(self) -> Array:
-        return self.pulse >= 0
+    def matches(self) -> int:
+        return int((self.pulse >= 0).sum())
 
 
 def _around(index: int, reach: int, length: int) -> Array:
@@ -169,57 +228,109 @@ def _around(index: int, reach: int, length: int) -> Array:
     return np.arange(max(0, index - reach), min(length, index + reach + 1))
 
 
-def _anchors(heard: _Pulses, shown_s: Array) -> list[tuple[int, int]]:
-    """Pairs of a word and a pulse that may be its own, because its neighbours find pulses too."""
-    n_words = len(shown_s)
-    n_pulses = len(heard.time_s)
-    missing = max(0, n_words - n_pulses)
-    surplus = max(0, n_pulses - n_words)
-    anchors = []
-    for word in np.unique(np.linspace(0, n_words - 1, _ANCHOR_WORDS).astype(int)):
-        first = max(0, word - missing - _SLACK_PULSES)
-        last = min(n_pulses - 1, word + surplus + _SLACK_PULSES)
-        candidates = np.arange(first, last + 1)
-        since_s = shown_s[_around(word, _NEIGHBOURS, n_words)] - shown_s[word]
-        expected_s = heard.time_s[candidates, None] + since_s  # (candidates, neighbours)
-        share_found = (heard.at(expected_s) >= 0).mean(axis=1)
-        promising = candidates[share_found >= _PROMISING * share_found.max()]
-        anchors += [(word, pulse) for pulse in promising]
-    return anchors
+def _spread(length: int, count: int) -> Array:
+    """At most `count` indices, spread evenly below `length`."""
+    return np.unique(np.linspace(0, length - 1, count).round().astype(int))
 
 
-def _grow_line(heard: _Pulses, shown_s: Array, word: int, pulse: int) -> _Line:
-    """The line from an anchor. Each refit takes twice as many words, so drift never adds up."""
+def _refit(heard: _Pulses, shown_s: Array, line: _Alignment, words: Array) -> _Alignment:
+    """The least-squares line through those of `words` that have a pulse."""
+    words = words[line.pulse[words] >= 0]
+    if len(words) < _FEWEST_PAIRS:
+        return line
+    x_s = shown_s[words]
+    y_s = heard.time_s[line.pulse[words]]
+    slope = np.cov(x_s, y_s)[0, 1] / (x_s.var(ddof=1) or 1)
+    slope = float(np.clip(slope, 1 - MAX_DRIFT, 1 + MAX_DRIFT))
+    expected_s = y_s.mean() + slope * (shown_s - x_s.mean())
+    return _Alignment(slope, expected_s, heard.at(expected_s))
+
+
+def _from_anchor(heard: _Pulses, shown_s: Array, word: int) -> _Alignment:
+    """Give a word the pulse that best suits its neighbours, and grow a line from there.
+
+    Each refit takes twice as many words, so that drift never adds up past the tolerance.
+    """
     since_s = shown_s - shown_s[word]
+    neighbours = _around(word, _NEIGHBOURS, len(shown_s))
+    found = heard.at(heard.time_s[:, None] + since_s[neighbours]) >= 0  # (P, neighbours)
+    suit_best = np.flatnonzero(found.sum(axis=1) == found.sum(axis=1).max())
+    pulse = suit_best[word * len(suit_best) // len(shown_s)]  # in a tie, the one at a like place
     expected_s = heard.time_s[pulse] + since_s
+    line = _Alignment(1.0, expected_s, heard.at(expected_s))
     reach = _NEIGHBOURS
     while reach < 4 * len(shown_s):  # so the last two fits take in every word
-        near = _around(word, reach, len(shown_s))
-        found = heard.at(expected_s[near])
-        x_s = since_s[near[found >= 0]]
-        y_s = heard.time_s[found[found >= 0]]
-        if len(x_s) < _FEWEST_PAIRS:
-            break
-        slope = np.cov(x_s, y_s)[0, 1] / (x_s.var(ddof=1) or 1)
-        slope = np.clip(slope, 1 - MAX_DRIFT, 1 + MAX_DRIFT)
-        expected_s = y_s.mean() + slope * (since_s - x_s.mean())
+        line = _refit(heard, shown_s, line, _around(word, reach, len(shown_s)))
         reach *= 2
-    return _Line(expected_s, heard.at(expected_s))
+    return line
 
 
-def _rivals(line: _Line, best: _Line) -> bool:
-    """Whether a line matches as many words as the best one, but mostly to other pulses."""
-    as_good = line.matched.sum() == best.matched.sum()
-    agreement = (line.pulse == best.pulse)[best.matched].mean()
-    return as_good and agreement < _SHARE_AGREEING
+def _by_vote(heard: _Pulses, shown_s: Array, slope: float, voting_s: Array) -> list[_Alignment]:
+    """Lines of one slope, at the offsets that most pairs of a word and a voting pulse have."""
+    word_s = slope * shown_s
+    if len(word_s) < len(voting_s):
+        offset_s = voting_s[:, None] - word_s[_spread(len(word_s), _VOTERS)]
+    else:
+        offset_s = voting_s[_spread(len(voting_s), _VOTERS), None] - word_s
+    offset_s = np.sort(offset_s, axis=None)
+    end = np.searchsorted(offset_s, offset_s + 2 * heard.tolerance_s)
+    votes = end - np.arange(len(offset_s))  # in the window that starts at each offset
+
+    lines: list[_Alignment] = []
+    while len(lines) < _CANDIDATES and votes.max() >= _FEWEST_PAIRS:
+        first = votes.argmax()
+        expected_s = word_s + np.median(offset_s[first : end[first]])
+        line = _Alignment(slope, expected_s, heard.at(expected_s))
+        lines.append(_refit(heard, shown_s, line, np.arange(len(shown_s))))
+        overlapping = np.searchsorted(offset_s, offset_s[first] - 2 * heard.tolerance_s)
+        votes[overlapping : end[first]] = 0
+    return lines
 
 
-def match(pulse_s: Array, shown_s: Array, tolerance_s: float = 0.025) -> tuple[Array, Array]:
-    """§2.4: each word's time in the recording (L,), and whether a pulse confirms it (L,).
+def _alignments(heard: _Pulses, shown_s: Array) -> list[_Alignment]:
+    """The plausible alignments, the best first. Anchors give the drift, and votes the offsets."""
+
+    def ranked(lines: list[_Alignment]) -> list[_Alignment]:
+        return sorted(lines, key=lambda line: -line.matches)
+
+    anchors = _spread(len(shown_s), _ANCHORS)
+    lines = ranked([_from_anchor(heard, shown_s, word) for word in anchors])
+    lines = ranked(lines + _by_vote(heard, shown_s, lines[0].slope, heard.time_s))
+    left_over_s = np.delete(heard.time_s, lines[0].pulse[lines[0].pulse >= 0])
+    if len(left_over_s):  # they vote again, lest shifts of a regular rhythm crowd them out
+        lines = ranked(lines + _by_vote(heard, shown_s, lines[0].slope, left_over_s))
+    return lines
+
+
+def _casts_doubt(rival: _Alignment, best: _Alignment) -> bool:
+    """Whether a second alignment could be the true one.
+
+    A regular rhythm always fits nearly as well when shifted by a word. That alone is no doubt if
+    the shift explains fewer pulses, and none that the best leaves over.
+    """
+    matched = rival.pulse >= 0
+    if (rival.pulse == best.pulse)[matched].sum() >= rival.matches / 2:
+        return False  # it is the same alignment
+    other_pulses = len(np.setdiff1d(rival.pulse[matched], best.pulse))
+    if other_pulses == 0:
+        return rival.matches == best.matches
+    nearly_as_good = rival.matches >= _NEARLY_AS_GOOD * best.matches
+    return nearly_as_good or other_pulses >= max(_FEWEST_PAIRS, _OTHER_PULSES * best.matches)
+
+
+class NoMatch(ValueError):
+    """No alignment fits."""
+
+
+class Ambiguous(ValueError):
+    """Two alignments fit."""
+
+
+def match(pulse_s: Array, shown_s: Array, tolerance_s: float = TOLERANCE_S) -> tuple[Array, Array]:
+    """Each word's time in the recording (L,), and whether a pulse confirms it (L,).
 
     `shown_s` is on the stimulus program's clock, which has its own zero and may drift by 0.1%.
-    Pairs of a word and a pulse are tried as anchors of a line between the clocks. The line that
-    matches most words wins, provided that no different matching does as well.
+    The line between the clocks that matches most words wins, if no other casts doubt on it.
     """
     pulse_s = np.asarray(pulse_s, float)
     shown_s = np.asarray(shown_s, float)
@@ -227,35 +338,30 @@ def match(pulse_s: Array, shown_s: Array, tolerance_s: float = 0.025) -> tuple[A
         raise ValueError("the times of the pulses and of the words must each be a flat list")
     n_words = len(shown_s)
     n_pulses = len(pulse_s)
-    possible = min(n_words, n_pulses)
-    if possible < _FEWEST_PAIRS:
-        raise ValueError(f"cannot match {n_words} words to {n_pulses} pulses by time: too few")
+    if min(n_words, n_pulses) < _FEWEST_PAIRS:
+        raise NoMatch(f"cannot match {n_words} words to {n_pulses} pulses by time: too few")
 
-    heard = _Pulses(pulse_s, tolerance_s)
-    anchors = _anchors(heard, shown_s)
-    if len(anchors) > _MOST_ANCHORS:
-        raise ValueError(
-            f"cannot match {n_words} words to {n_pulses} pulses by time: too many alignments fit"
+    best, *rivals = _alignments(_Pulses(pulse_s, tolerance_s), shown_s)
+    if best.matches < max(min(n_words, _FEWEST_MATCHED), _SHARE_MATCHED * min(n_words, n_pulses)):
+        raise NoMatch(
+            f"cannot match {n_words} words to {n_pulses} pulses by time: at best {best.matches} "
+            "fit; are both from the same run?"
         )
-    lines = [_grow_line(heard, shown_s, word, pulse) for word, pulse in anchors]
-    best = max(lines, key=lambda line: line.matched.sum())
+    for rival in rivals:
+        if _casts_doubt(rival, best):
+            raise Ambiguous(
+                f"cannot match {n_words} words to {n_pulses} pulses by time: two alignments fit, "
+                f"{abs(np.median(rival.expected_s - best.expected_s)):.2f} s apart, with "
+                f"{best.matches} and {rival.matches} words; either other events have pulses too, "
+                "or the timing is so regular that the words can be shifted"
+            )
 
-    needed = max(min(possible, _FEWEST_MATCHED), _SHARE_MATCHED * possible)
-    if best.matched.sum() < needed:
-        raise ValueError(
-            f"cannot match {n_words} words to {n_pulses} pulses by time: at best "
-            f"{best.matched.sum()} fit; are both from the same run?"
-        )
-    if any(_rivals(line, best) for line in lines):
-        raise ValueError(
-            f"cannot match {n_words} words to {n_pulses} pulses by time: the timing is so regular "
-            "that two alignments fit"
-        )
-
-    words_on_pulse = np.bincount(best.pulse[best.matched], minlength=n_pulses)
-    confirmed = best.matched & (words_on_pulse[best.pulse] == 1)  # one pulse is not two words
-    time_s = np.where(confirmed, pulse_s[best.pulse], best.expected_s)
-    return time_s, confirmed
+    # A pulse confirms a word only if neither has a second partner within the tolerance.
+    first = np.searchsorted(pulse_s, best.expected_s - tolerance_s, side="left")
+    end = np.searchsorted(pulse_s, best.expected_s + tolerance_s, side="right")
+    words_on_pulse = np.bincount(best.pulse[best.pulse >= 0], minlength=n_pulses)
+    confirmed = (best.pulse >= 0) & (end - first == 1) & (words_on_pulse[best.pulse] == 1)
+    return np.where(confirmed, pulse_s[best.pulse], best.expected_s), confirmed
 
 
 # S0 Channels
@@ -312,6 +418,7 @@ class Recording:
     trigger: Array  # (S,) level of the trigger line
     lost: Array  # (S,) bool: never received, and filled in
     sensors: dict[str, Array]  # each electrode as recorded, ear clips too
+    filtered: bool  # by DSI-Streamer, says the header; the signal then lags its raw twin
 
 
 class _BadExport(ValueError):
@@ -484,7 +591,8 @@ def _read_export(text: str) -> Recording:
 
     referenced = linked_ears(sensors)
     eeg = np.stack([referenced[name] for name in CHANNELS])
-    return Recording(eeg, rate_hz, CHANNELS, trigger, lost, sensors)
+    filtered = re.search(r"filter.*\b[HL]P\W*[1-9.0]*[1-9]", header, re.IGNORECASE) is not None
+    return Recording(eeg, rate_hz, CHANNELS, trigger, lost, sensors, filtered)
 
 
 def read_csv(path: str | Path) -> Recording:
@@ -521,15 +629,20 @@ class _Libdsi:
         "Headset_Delete": (None, c_void_p),
     }
 
+    RATE_CONTROL = ("Headset_GetFeatureAvailability", "Headset_ConfigureADC")  # not in libDSI 1.13
+
     def __init__(self, library: str | Path) -> None:
         try:
             loaded = CDLL(str(Path(library).resolve()))
-            self.api = {name: getattr(loaded, f"DSI_{name}") for name in self.SIGNATURES}
+            self.sets_rate = all(hasattr(loaded, f"DSI_{name}") for name in self.RATE_CONTROL)
+            names = [n for n in self.SIGNATURES if self.sets_rate or n not in self.RATE_CONTROL]
+            self.api = {name: getattr(loaded, f"DSI_{name}") for name in names}
         except (OSError, AttributeError) as error:
             raise ValueError(
                 f"{library} is not the vendor's libDSI for this system: {error}"
             ) from None
-        for name, (result, *arguments) in self.SIGNATURES.items():
+        for name in self.api:
+            result, *arguments = self.SIGNATURES[name]
             self.api[name].restype = result
             self.api[name].argtypes = arguments
         self.channels: list[int] = []
@@ -551,15 +664,14 @@ class _Libdsi:
     def connect(self, port: str, rate_hz: int | None) -> float:
         """Returns the rate in Hz."""
         self.call("Connect", os.fsencode(port))
-        unlocked = self.call("GetFeatureAvailability", b"SampleRate")
-        wanted_hz = rate_hz or (600 if unlocked else 300)
-        if unlocked:
-            self.call("ConfigureADC", wanted_hz, 0)
+        if self.sets_rate and self.call("GetFeatureAvailability", b"SampleRate"):
+            rate_hz = rate_hz or 600
+            self.call("ConfigureADC", rate_hz, 0)
         actual_hz = self.call("GetSamplingRate")
-        if actual_hz != wanted_hz:
+        if rate_hz and actual_hz != rate_hz:
             raise ValueError(
-                f"the headset runs at {actual_hz:g} Hz, not {wanted_hz}"
-                + ("" if unlocked else ": other rates are locked, so ask the vendor")
+                f"the headset runs at {actual_hz:g} Hz, not {rate_hz}: other rates are locked, or "
+                "this libDSI is too old to set them, so ask the vendor"
             )
         return actual_hz
 

@@ -10,9 +10,10 @@ Shapes: N trials, D features, P trials in a pool, V distinct words in a pool, R 
 from __future__ import annotations
 
 import math
-import re
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -34,12 +35,17 @@ CLIP_SCALE = 1 / 0.07  # S2: the factor on cosines before any training
 # The input: words, runs, predictions and targets
 
 
+@lru_cache(maxsize=2**16)
 def core(word: str) -> str:
     """S1: the word without punctuation at its ends, case-folded, with one kind of apostrophe."""
-    first_to_last_letter = re.search(r"[^\W_](.*[^\W_])?", word, re.DOTALL)
-    if not first_to_last_letter:
+    word = unicodedata.normalize("NFC", word)
+    letters = [i for i, character in enumerate(word) if character.isalnum()]
+    if not letters:
         return ""
-    return first_to_last_letter[0].casefold().replace("’", "'").replace("‘", "'")
+    end = letters[-1] + 1
+    while end < len(word) and unicodedata.category(word[end]).startswith("M"):
+        end += 1  # a combining mark, such as a Hindi vowel sign, belongs to its letter
+    return word[letters[0] : end].casefold().replace("’", "'").replace("‘", "'")
 
 
 def codes(labels: Any) -> Array:

@@ -11,8 +11,9 @@ from __future__ import annotations
 
 import json
 import math
-import re
-from collections.abc import Callable, Sequence
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,6 +51,7 @@ class ModelConfig:
     rope_scaling: RopeScaling | None
     max_position_embeddings: int  # the largest L
     bos_token_id: int
+    tie_word_embeddings: bool
 
 
 class BlockWeights(NamedTuple):
@@ -149,10 +151,13 @@ def block(x: Tensor, w: BlockWeights, angles: Tensor, config: ModelConfig) -> Te
 
 def core_end(word: str) -> int:
     """§2.5: the index of the core word's last character (the word's last, if it has no core)."""
-    to_last_letter = re.match(r".*[^\W_]", word, re.DOTALL)
-    if not to_last_letter:
+    letters = [i for i, character in enumerate(word) if character.isalnum()]
+    if not letters:
         return len(word) - 1
-    return to_last_letter.end() - 1
+    end = letters[-1]
+    while end + 1 < len(word) and unicodedata.category(word[end + 1]).startswith("M"):
+        end += 1  # a combining mark, such as a Hindi vowel sign, belongs to its letter
+    return end
 
 
 def tokenize(tokenizer: Tokenizer, words: Sequence[str], bos: int) -> tuple[Tensor, Tensor]:
@@ -270,6 +275,7 @@ def read_config(model: str) -> ModelConfig:
         rope_scaling=rope_scaling,
         max_position_embeddings=number("max_position_embeddings", int, default=2048),
         bos_token_id=number("bos_token_id", int, default=1, least=0),
+        tie_word_embeddings=settings.get("tie_word_embeddings") is True,
     )
 
 
@@ -285,6 +291,15 @@ def _read_tokenizer(model: str) -> Tokenizer:
     return tokenizer
 
 
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise ValueError(f"cannot read the weights in {path}: {error}") from None
+
+
 class _Checkpoint:
     """A model's weights. A shard is fetched when it is first needed, and mapped, not read whole."""
 
@@ -292,27 +307,30 @@ class _Checkpoint:
         self.model = model
         self.config = config
         self.fetched: dict[str, Path] = {}
-        self.shard_of: dict[str, str] | None = None  # None where one file holds every weight
+        self.shard_of: dict[str, str]  # each weight's file
         try:
-            self.fetched["model.safetensors"] = fetch(model, "model.safetensors")
+            path = self.fetched["model.safetensors"] = fetch(model, "model.safetensors")
         except ValueError:
             index = fetch(model, "model.safetensors.index.json")
-            self.shard_of = _read_json(index).get("weight_map")
-            if not isinstance(self.shard_of, dict):
+            self.shard_of = _read_json(index).get("weight_map", {})
+            if not isinstance(self.shard_of, dict) or not self.shard_of:
                 raise ValueError(f"{index} is damaged: it has no weight_map") from None
+        else:
+            with _opened(path) as file:
+                self.shard_of = dict.fromkeys(file.keys(), "model.safetensors")
 
     def tensor(self, name: str) -> Tensor:
-        key = f"model.{name}.weight"
-        shard = "model.safetensors" if self.shard_of is None else self.shard_of.get(key)
-        if not isinstance(shard, str):
-            raise ValueError(f"the index of {self.model} names no file for {key}")
-        if shard not in self.fetched:
-            self.fetched[shard] = fetch(self.model, shard)
-        try:
-            with safe_open(self.fetched[shard], "pt") as file:
-                return file.get_tensor(key)
-        except SafetensorError as error:
-            raise ValueError(f"cannot read {key} from {self.fetched[shard]}: {error}") from None
+        keys = [f"model.{name}.weight", f"{name}.weight"]  # the second if saved without its head
+        if name == "embed_tokens" and self.config.tie_word_embeddings:
+            keys.append("lm_head.weight")  # the same matrix, which a file may hold only once
+        for key in keys:
+            shard = self.shard_of.get(key)
+            if isinstance(shard, str):
+                if shard not in self.fetched:
+                    self.fetched[shard] = fetch(self.model, shard)
+                with _opened(self.fetched[shard]) as file:
+                    return file.get_tensor(key)
+        raise ValueError(f"{self.model} names no file for {keys[0]}")
 
     def input_embeddings(self, runs: list[Tensor], device: str | torch.device) -> list[Tensor]:
         """Layer 0: each run's token ids (L,) to its float32 stream (L, D)."""

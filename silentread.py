@@ -10,10 +10,11 @@ L words in a run, D features, W the width of the language model.
 from __future__ import annotations
 
 import math
-import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple, TypedDict, cast
 
@@ -50,6 +51,7 @@ class Config:
     mains_hz: float = _setting(50.0, "§2.4 centre of the band-stop filter", within=(10, 400))
     zero_phase: bool = _setting(False, "§2.4 filter in both directions, not causally")
     latency_s: float = _setting(0.0, "delay from a trigger to its word on screen", within=(-1, 1))
+    reference: str = _setting("auto", "channels split by commas, or average; auto: A1,A2 if there")
 
     # Windows
     channels: tuple[str, ...] = _setting(CHANNELS, "§2.10 channel set, split by commas, or all")
@@ -203,7 +205,7 @@ def reject(run: Run, config: Config) -> Run:
         if not included[i]:
             earlier = "" if run.reasons is None else run.reasons[i]
             return earlier or "excluded"
-        if not re.search(r"[^\W_]", run.words[i]):
+        if not any(character.isalnum() for character in run.words[i]):
             return "no letter or digit"
         widened = slice(starts[i] - shift, starts[i] + length + shift)
         needed = widened
@@ -431,10 +433,16 @@ def clip_loss(
 # §2.7 The split
 
 
+@lru_cache(maxsize=2**16)
+def _letters(word: str) -> str:
+    """A word's letters, their combining marks and its digits, case-folded."""
+    word = unicodedata.normalize("NFC", word).casefold()
+    return "".join(c for c in word if unicodedata.category(c)[0] in "LMN")
+
+
 def _ten_grams(run: Run) -> set[tuple[str, ...]]:
-    """§2.7. Choice: only letters and digits count, so that punctuation cannot hide a repeat."""
-    stripped = [re.sub(r"[\W_]", "", word.casefold()) for word in run.words]
-    words = [word for word in stripped if word]
+    """§2.7. Choice: punctuation and case do not count, so that they cannot hide a repeat."""
+    words = [word for word in map(_letters, run.words) if word]
     return {tuple(words[i : i + 10]) for i in range(max(1, len(words) - 9))}
 
 

@@ -33,6 +33,15 @@ def add_reading_flags(parser: Parser) -> None:
     add = parser.add_argument_group("reading the files").add_argument
     add("--word-column", metavar="NAME", help="the column that holds the words (default: word)")
     add("--where", action="append", metavar="COLUMN=VALUE", help="keep only such rows")
+    add("--time-column", metavar="NAME", help="the log's column on the stimulus program's clock")
+    add(
+        "--event",
+        action="append",
+        metavar="CODE",
+        help="which markers are words: a trigger value or an annotation's text, as check lists "
+        "them; repeat it for several, or give none to trust an onset column alone",
+    )
+    add("--word-prefix", metavar="TEXT", help="take the words from annotations that start so")
     add("--cache", type=Path, help="where caches go (default: your cache folder)")
 
 
@@ -188,6 +197,12 @@ def decode_flags(parser: Parser) -> None:
     add("fit_folder", metavar="folder", type=Path, help="a folder that holds a saved model")
     add("recording", type=Path, help="a recording, with its words file beside it if it has one")
     add("--words", type=Path, help="a text file of candidate words (layer-0 fits only)")
+    add(
+        "--latency-s",
+        type=float,
+        metavar="X",
+        help="from a trigger to its word (default: the fit's)",
+    )
     add_reading_flags(parser)
     add_device_flags(parser)
 

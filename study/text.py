@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dis
+import importlib
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 OUR_MODULES = ("dsi24", "llama_embed", "silentread", "eval", "study")
 
@@ -37,6 +39,14 @@ def naming(place: object, *also: type[Exception]) -> Iterator[None]:
             raise
         cause = str(error).removeprefix(f"{place}: ")
         raise ValueError(f"{place}: {cause}") from error
+
+
+def extra(module: str) -> Any:
+    """A module of the `formats` extra, or a refusal that says how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise ValueError(f'it needs {module}: run pip install ".[formats]" in a clone') from None
 
 
 def printable(text: object) -> str:

@@ -1,79 +1,82 @@
-"""A data folder as runs: pair each recording with its words, and prepare each pair once."""
+"""A data folder as runs: each recording is prepared once, in the cache."""
 
 from __future__ import annotations
 
 import json
 import math
-import re
+import sys
 import zipfile
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
+import numpy as np
 from tqdm import tqdm
 
 import dsi24
 import silentread
-from silentread import Config, Run
+from silentread import Array, Config, Run
 from study import store
-from study.data import prepare, signals
+from study.data import channels, pairs, prepare
+from study.data.pairs import Pair
 from study.data.prepare import Prepared
-from study.data.signals import Signal
-from study.data.words import Words, column_name, from_rows, read_words
-from study.text import naming
+from study.data.reading import Reading
+from study.text import naming, printable
 
+READERS = "tables words events channels signals formats markers pairs prepare folder".split()
 CODE = store.code_digest(
     "dsi24.py",
-    *(f"study/data/{name}.py" for name in ("signals", "words", "markers", "prepare", "folder")),
-    without=("stream", "record", "_libdsi", "_Libdsi", "why_rejected"),
+    *(f"study/data/{name}.py" for name in READERS),
+    without=("stream", "record", "_libdsi", "_Libdsi", "why_", "_remedy"),
 )
+SAME_SIGNAL = 0.9999  # the correlation of two copies of a recording
 
 
-@dataclass(frozen=True)
-class Reading:
-    """The options that say how to read a folder's files."""
+def with_groups(recordings: Sequence[tuple[str | None, list[Run]]]) -> list[Run]:
+    """The runs of each (person, runs), grouped by their `group` column or else by person.
 
-    word_column: str = "word"
-    where: tuple[str, ...] = ()
+    A column that puts several people in one group names a condition, or nothing, as E-Prime's
+    Group of 1 does. Then the people are the groups.
+    """
+
+    def key(label: str) -> str:
+        return label.casefold().strip(".")
+
+    people_in: dict[str, set[str]] = {}
+    for person, runs in recordings:
+        for run in runs:
+            if run.group and person:
+                people_in.setdefault(key(run.group), set()).add(key(person))
+    merges_people = any(len(people) > 1 for people in people_in.values())
+
+    spelling: dict[str, str] = {}
+    grouped = []
+    for person, runs in recordings:
+        for run in runs:
+            label = (person or run.group) if merges_people else (run.group or person)
+            grouped.append(replace(run, group=label and spelling.setdefault(key(label), label)))
+    if len(recordings) > 1 and len(spelling) == 1 and next(iter(spelling)).isdigit():
+        return [replace(run, group=None) for run in grouped]  # a default that nobody changed
+    return grouped
 
 
-class Pair(NamedTuple):
-    name: str
-    recording: Path
-    words: Path | None
+def fingerprint(recording: Prepared, config: Config) -> Array:
+    """A few hundred samples of the chosen channels, at unit length."""
+    rows = [recording.channels.index(name) for name in config.channels[:8]]
+    samples = np.linspace(0, recording.eeg.shape[1] - 1, 64).astype(int)
+    x = recording.eeg[:, samples][rows].astype(float).ravel()
+    return x / (np.linalg.norm(x) or 1)
 
 
-def stem(path: Path) -> str:
-    """What a recording shares with its words file and with its filtered twin."""
-    return re.sub(r"([_-](raw|filtered|eeg|epo|events))+$", "", path.stem.casefold())
-
-
-def pairs(place: Path) -> list[Pair]:
-    """Each recording in a folder and its subfolders, or one recording, with its words file."""
-    if not place.exists():
-        raise ValueError(f"{place} does not exist")
-    root = place if place.is_dir() else place.parent
-    found: dict[tuple[Path, str], list[Path]] = {}
-    for path in sorted(root.rglob("*") if place.is_dir() else root.iterdir()):
-        parts = path.relative_to(root).parts
-        aside = any(part[0] == "." or part in ("derivatives", "sourcedata") for part in parts)
-        if not aside and path.name not in ("predictions.npz", "results.csv") and path.is_file():
-            found.setdefault((path.parent, stem(path)), []).append(path)
-    out = []
-    for paths in found.values():
-        recordings, words = (
-            [path for suffix in suffixes for path in paths if path.suffix.lower() == suffix]
-            for suffixes in (signals.READERS, (".tsv", ".txt"))
-        )
-        if not place.is_dir():
-            recordings = [path for path in paths if path.name == place.name]
-        if recordings:
-            best = min(recordings, key=lambda path: "filtered" in path.stem.lower())
-            out.append(Pair(best.relative_to(root).as_posix(), best, words[0] if words else None))
-    if not out:
-        raise ValueError(f"{place} holds no recording ({', '.join(signals.READERS)})")
-    return out
+def refuse_copies(names: Sequence[str], fingerprints: Sequence[Array]) -> None:
+    """A copy counts twice in every interval, and can lie on both sides of the split."""
+    for i, own in enumerate(fingerprints):
+        earlier = np.reshape(fingerprints[:i], (i, len(own)))
+        for twin in np.flatnonzero(earlier @ own > SAME_SIGNAL).tolist():
+            raise ValueError(
+                f"{names[twin]} and {names[i]} are identical recordings; remove one of the two"
+            )
 
 
 @dataclass(frozen=True)
@@ -83,20 +86,22 @@ class Data:
     place: Path
     cache: Path
     reading: Reading = Reading()
+    latency_given: bool = False  # the user gave --latency-s, if only as 0
+    told: set[str] = field(default_factory=set, compare=False)  # warnings that were printed
 
     @cached_property
     def pairs(self) -> list[Pair]:
-        return pairs(self.place)
+        return pairs.find_pairs(self.place, self.reading)
+
+    def digest(self, pair: Pair) -> str:
+        """A name for a pair's content, as it is now, and for how it is read."""
+        content = [store.file_digest(path) for path in pair.files]
+        names = pair.recording.name, pair.words and pair.words.suffix
+        return store.digest(content, names, asdict(self.reading), CODE)
 
     @cached_property
     def digests(self) -> list[str]:
-        """A name for each pair's content and for how it is read."""
-        digests = []
-        for pair in tqdm(self.pairs, "reading", delay=2, leave=False):
-            words = store.file_digest(pair.words) if pair.words else None
-            signal = signals.signal_digest(pair.recording)
-            digests.append(store.digest(signal, words, asdict(self.reading), CODE))
-        return digests
+        return [self.digest(pair) for pair in tqdm(self.pairs, "reading", delay=2, leave=False)]
 
     @cached_property
     def key(self) -> str:
@@ -117,63 +122,72 @@ class Data:
         path = self.cache / "mains" / f"{self.key}.json"
         if not path.exists():
             sample = self.pairs[:: math.ceil(len(self.pairs) / 8)]
-            hums = [prepare.hum(signals.read_signal(pair.recording)) for pair in sample]
+            hums = [prepare.hum(pairs.read_signal(pair)) for pair in sample]
             store.write_text(path, json.dumps(hums))
         return prepare.mains_hz(json.loads(path.read_text()))
 
-    def words(self, pair: Pair, signal: Signal | None = None) -> Words:
-        """From the words file, or else from a table inside the recording."""
-        if pair.words:
-            return read_words(pair.words, self.reading.word_column, self.reading.where)
-        if not (rows := (signal or signals.read_signal(pair.recording)).rows):
+    def scalp(self, reference: str) -> tuple[str, ...]:
+        """--channels all: the first recording's scalp EEG, less a reference that is named."""
+        named = channels.named_reference(reference)
+        return tuple(name for name in pairs.read_signal(self.pairs[0]).scalp if name not in named)
+
+    def check_recording(self, recording: Prepared) -> None:
+        if bool(recording.simulated) != self.simulated:
             raise ValueError(
-                f"{pair.recording} has no words: put them in {pair.recording.stem}.tsv or .txt "
-                "beside it, or move it out of the folder"
+                f"one of {recording.name} and {self.pairs[0].name} is simulated, and one not; "
+                "keep them in separate folders"
             )
-        with naming(pair.recording):
-            return from_rows(rows, column_name(self.reading.word_column), self.reading.where)
+        if recording.needs_latency and not self.latency_given:
+            raise ValueError(
+                f"{recording.name} is a filtered DSI-Streamer export, whose signal lags its raw "
+                "twin by about 0.133 s; use the raw export, or give --latency-s 0.133 (0 if the "
+                "onsets allow for the lag)"
+            )
+
+    def prepared(self, pair: Pair, digest: str, config: Config) -> Prepared:
+        others = sorted(set(config.channels) - set(dsi24.CHANNELS))
+        settings = config.rate_hz, config.mains_hz, config.zero_phase, config.reference, others
+        path = self.cache / "signals" / f"{store.digest(digest, settings)}.safetensors"
+        if not path.exists():
+            with store.lock(path):
+                if not path.exists():  # or another worker was first
+                    signal = pairs.read_signal(pair)
+                    words = pairs.words_of(pair, self.reading, signal)
+                    with naming(pair.recording):
+                        recording = prepare.prepare(pair.name, signal, words, self.reading, config)
+                    recording.save(path)
+        return Prepared.load(path, pair.name)
 
     def runs(self, config: Config) -> list[Run]:
         """Every run, memory-mapped from the cache and without targets."""
-        others = sorted(set(config.channels) - set(dsi24.CHANNELS))
-        settings = config.rate_hz, config.mains_hz, config.zero_phase, others
-        runs: list[Run] = []
+        by_recording = []
+        fingerprints = []
         progress = tqdm(self.pairs, "filtering", delay=2, leave=False)
         for pair, digest in zip(progress, self.digests, strict=True):
-            path = self.cache / "signals" / f"{store.digest(digest, settings)}.safetensors"
-            if not path.exists():
-                self.filter(pair, config, path)
-            recording = Prepared.load(path, pair.name)
-            self.check_origin(pair, recording.simulated)
-            runs += prepare.cut_runs(recording, config)
-        return runs
-
-    def check_origin(self, pair: Pair, simulated: str | None) -> None:
-        if bool(simulated) != self.simulated:
-            raise ValueError(
-                f"one of {pair.name} and {self.pairs[0].name} is simulated, and one not"
-            )
+            recording = self.prepared(pair, digest, config)
+            self.check_recording(recording)
+            by_recording.append((recording.reader, prepare.cut_runs(recording, config)))
+            fingerprints.append(fingerprint(recording, config))
+            if recording.warning and pair.name not in self.told:
+                self.told.add(pair.name)
+                tqdm.write(printable(f"{pair.name}: {recording.warning}"), sys.stderr)
+        refuse_copies([pair.name for pair in self.pairs], fingerprints)
+        return with_groups(by_recording)
 
     def split(self, runs: list[Run], config: Config) -> tuple[list[Run], list[Run]]:
         """§2.7. Runs with no trials left go after the split, so that rejection cannot move it."""
-        if other := [run for run in runs if run.rate_hz != runs[0].rate_hz]:
-            raise ValueError(
-                f"{other[0].name} is at {other[0].rate_hz:g} Hz and {runs[0].name} at "
-                f"{runs[0].rate_hz:g}; cut epochs keep their rate, so resample them to one"
-            )
+        for run in runs:
+            if run.rate_hz != runs[0].rate_hz:
+                raise ValueError(
+                    f"{run.name} is at {run.rate_hz:g} Hz and {runs[0].name} at "
+                    f"{runs[0].rate_hz:g}; cut epochs keep their rate, so resample them to one"
+                )
         with naming(self.place):
             sides = silentread.split(runs, config)
         train, val = ([run for run in side if run.included.sum() > 1] for side in sides)
         if not train or not val:
-            raise ValueError(f"{self.place}: a side of fold {config.fold} has only rejected trials")
+            raise ValueError(
+                f"{self.place}: a side of fold {config.fold} has only rejected trials; choose "
+                "another --fold, or raise --reject-uv"
+            )
         return train, val
-
-    def filter(self, pair: Pair, config: Config, path: Path) -> None:
-        with store.lock(path):
-            if path.exists():  # another worker was first
-                return
-            signal = signals.read_signal(pair.recording)
-            words = self.words(pair, signal)
-            with naming(pair.recording):
-                recording = prepare.prepare(pair.name, signal, words, config)
-            recording.save(path)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,7 +15,8 @@ import dsi24
 import silentread
 from silentread import Array, Config, Run
 from study import store
-from study.data import markers
+from study.data import channels, markers
+from study.data.reading import Reading
 from study.data.signals import Signal
 from study.data.words import Words
 
@@ -29,9 +29,11 @@ CLEAR_HUM = 3  # times the power beside the mains frequency
 
 def hum(signal: Signal) -> dict[str, float]:
     """Power at 50 and 60 Hz over the power beside them, in the median channel."""
-    if signal.epoch_samples or signal.rate < 140 or len(signal.lost) < 2 * signal.rate:
+    if signal.epoch_samples or signal.rate < 140 or signal.length_s < 2 or not signal.scalp:
         return {"50": 1.0, "60": 1.0}
-    minute = np.nan_to_num([x[: round(60 * signal.rate)] for x in signal.eeg.values()])
+    minute = np.nan_to_num(
+        [signal.sensors[name][: round(60 * signal.rate)] for name in signal.scalp]
+    )
     hz, power = welch(minute, signal.rate, nperseg=round(signal.rate))
     ratios = {}
     for mains in (50, 60):
@@ -60,16 +62,27 @@ class Prepared:
     channels: list[str]
     eeg: Array  # (C, S) µV
     lost: Array  # (S,) bool
-    broken: Array  # (C,) bool: the channel had NaN or infinite values, and is zero here
+    broken: dict[str, str]  # why a channel cannot be used; it is zero here
     spread_uv: Array  # (C,) standard deviation
     epoch_samples: int  # from one cut epoch to the next; 0 if continuous
+    epoch_zero_s: float  # the first epoch's
     simulated: str | None
+    needs_latency: bool  # its onsets come from a table, and its signal lags
+    warning: str | None
+    person: str | None  # from the words file
+    unusable: dict[str, str]  # why a column of the words file cannot be used
     words: list[str]  # (L,)
     groups: list[str] | None  # (L,)
     exclude: Array  # (L,) bool, from the words file
     onset_s: Array  # (L,) NaN where it is unknown, as in the next two
     duration_s: Array
     isi_s: Array
+
+    @property
+    def reader(self) -> str | None:
+        """The person: a BIDS label in the recording's name, or else the log's subject."""
+        label = re.search(r"(?:^|[/_])(sub-[a-zA-Z0-9]+)", self.name)
+        return label[1] if label else self.person
 
     def save(self, path: Path) -> None:
         arrays = {key: x for key, x in vars(self).items() if isinstance(x, np.ndarray)}
@@ -92,18 +105,49 @@ def _resample_lost(lost: Array, rate: float, new_rate: float, new_length: int) -
     return lost_before[end] > lost_before[first]
 
 
-def prepare(name: str, signal: Signal, words: Words, config: Config) -> Prepared:
+def _referenced(signal: Signal, names: list[str], reference: str) -> tuple[Array, dict[str, str]]:
+    """(C, S): the named channels, repaired and against the reference, and why some are broken."""
+    sensors = signal.sensors
+    against = channels.reference_channels(reference, sensors, signal.scalp, signal.bad)
+    has_nan = {name for name, x in sensors.items() if not np.isfinite(x).all()}
+    for name in against:
+        if name in has_nan:
+            raise ValueError(
+                f"channel {name} has NaN or infinite values; mark it bad, or choose another "
+                "--reference"
+            )
+    repairs = {}
+    if signal.bad & set(names):
+        repairs = channels.interpolation(signal.scalp, signal.bad | has_nan, signal.positions)
+
+    eeg = np.zeros((len(names), len(signal.lost)))
+    broken = {}
+    for row, name in enumerate(names):
+        if name in signal.bad and name in repairs:
+            for other, weight in repairs[name].items():
+                eeg[row] += np.float64(weight) * sensors[other]
+        elif name in signal.bad:
+            broken[name] = "bad"
+        elif name in has_nan:
+            broken[name] = "NaN"
+        else:
+            eeg[row] = sensors[name]
+    if against:
+        eeg -= sum(sensors[name].astype(float) for name in against) / len(against)
+    return eeg, broken
+
+
+def prepare(name: str, signal: Signal, words: Words, reading: Reading, config: Config) -> Prepared:
     """§2.4: place the words, filter and resample. Cut epochs count as filtered already."""
-    onset_s = markers.onsets_s(signal, words)
-    channels = [channel for channel in signal.eeg if channel in dsi24.CHANNELS + config.channels]
-    eeg = np.array([signal.eeg[channel] for channel in channels])
-    eeg = eeg.reshape(len(channels), len(signal.lost))
-    broken = ~np.isfinite(eeg).all(axis=1)
-    eeg[broken] = 0
+    onset_s = markers.onsets_s(signal, words, reading.event)
+    names = [name for name in signal.sensors if name in config.channels]
+    names += [name for name in signal.scalp if name in dsi24.CHANNELS and name not in names]
+    names.sort(key=[*dsi24.CHANNELS, *signal.sensors].index)
+    eeg, broken = _referenced(signal, names, config.reference)
 
     rate_hz = signal.rate
     lost = signal.lost
-    if channels and not signal.epoch_samples:
+    if names and not signal.epoch_samples:
         rate_hz = config.rate_hz
         eeg = dsi24.clean(eeg, signal.rate, config.mains_hz, config.zero_phase)
         eeg = dsi24.resample(eeg, signal.rate, rate_hz)
@@ -115,13 +159,18 @@ def prepare(name: str, signal: Signal, words: Words, config: Config) -> Prepared
     return Prepared(
         name=name,
         rate_hz=rate_hz,
-        channels=channels,
+        channels=names,
         eeg=eeg.astype(np.float32),
         lost=lost,
         broken=broken,
         spread_uv=eeg[:, ::7].std(axis=1),
         epoch_samples=signal.epoch_samples,
+        epoch_zero_s=float(signal.annotations.time_s[0]) if signal.epoch_samples else 0.0,
         simulated=signal.simulated,
+        needs_latency=signal.lags and words.onset is not None and not words.are_markers,
+        warning=markers.why_unplaced(signal, words, onset_s),
+        person=words.person,
+        unusable=words.unusable,
         words=words.word,
         groups=words.group,
         exclude=words.exclude,
@@ -154,7 +203,8 @@ def _whole_run(recording: Prepared, config: Config) -> Run:
     reasons = np.full(len(run.words), "", object)  # a later one replaces an earlier one
     if recording.epoch_samples:  # never cut a window from a neighbour's epoch
         epoch = silentread.window_starts(run, config) // recording.epoch_samples
-        reasons[epoch != placed.cumsum() - 1] = "outside the recording"
+        since_first = (recording.onset_s - recording.epoch_zero_s) * recording.rate_hz
+        reasons[epoch != np.round(since_first / recording.epoch_samples)] = "outside the recording"
     reasons[recording.lost[run.onsets.clip(0, len(recording.lost) - 1)]] = "lost samples"
     if config.lock != "onset":
         reasons[~timed] = "no duration"
@@ -163,15 +213,42 @@ def _whole_run(recording: Prepared, config: Config) -> Run:
     return replace(run, excluded=reasons != "", reasons=reasons.tolist())
 
 
-def _check_channels(recording: Prepared, rows: list[int]) -> None:
-    for row in rows:
-        if recording.broken[row]:
+def _check_columns(recording: Prepared, config: Config) -> None:
+    """A column of the words file is refused only where these settings use it."""
+    needed = {
+        "duration": config.lock != "onset",
+        "isi": config.isi_s is not None,
+        "group": recording.reader is None,
+    }
+    for column, problem in recording.unusable.items():
+        if needed[column]:
+            raise ValueError(f"{recording.name}: in its words file, {problem}")
+
+
+def _check_channels(recording: Prepared, config: Config) -> None:
+    missing = [name for name in config.channels if name not in recording.channels]
+    if missing:
+        raise ValueError(
+            f"{recording.name} has no channel {', '.join(missing)}; name those to use with "
+            "--channels, or give --channels all"
+        )
+    for name in config.channels:
+        if recording.broken.get(name) == "NaN":
             raise ValueError(
-                f"{recording.name}: channel {recording.channels[row]} has NaN or infinite values"
+                f"{recording.name}: channel {name} has NaN or infinite values; mark it bad, or "
+                "leave it out with --channels"
             )
+        if name in recording.broken:
+            raise ValueError(
+                f"{recording.name}: channel {name} is marked bad, and too few positions are known "
+                "to interpolate it; add an electrodes.tsv, or leave it out with --channels"
+            )
+    rows = [recording.channels.index(name) for name in config.channels]
     spread_uv = np.median(recording.spread_uv[rows])
     if spread_uv < 1e-9:
-        raise ValueError(f"{recording.name}: the signal is flat")
+        raise ValueError(
+            f"{recording.name}: the signal is flat; choose other --channels or another --reference"
+        )
     if spread_uv < 0.1:
         raise ValueError(
             f"{recording.name}: the signal varies by {spread_uv:.1g} and looks like volts or "
@@ -180,7 +257,7 @@ def _check_channels(recording: Prepared, rows: list[int]) -> None:
 
 
 def why_rejected(recording: Prepared, runs: list[Run], config: Config) -> str:
-    """The commonest reason why the words of a recording are no trials."""
+    """The commonest reason why the words of a recording are no trials, and its remedy."""
     reasons = Counter(reason for run in runs for reason in run.reasons or () if reason)
     reason = max(reasons, key=reasons.__getitem__, default="")
     if reason == "amplitude":
@@ -188,27 +265,33 @@ def why_rejected(recording: Prepared, runs: list[Run], config: Config) -> str:
         worst = rows[recording.spread_uv[rows].argmax()]
         return (
             f"its windows pass {config.reject_uv:g} µV ({recording.channels[worst]} varies by "
-            f"{recording.spread_uv[worst]:.3g} µV)"
+            f"{recording.spread_uv[worst]:.3g} µV); mark noisy channels bad, leave them out with "
+            "--channels, or raise --reject-uv"
         )
     if reason in ("outside the recording", "lost samples"):
-        return f"its {config.window_s:g} s windows and their margins leave the recorded samples"
-    if reason == "excluded":
-        return "its words are excluded"
-    return f"its words have {reason}" if reason else "it has only one word"
+        return (
+            f"its {config.window_s:g} s windows and their margins leave the recorded samples or "
+            "touch bad stretches; shorten --window-s"
+        )
+    remedies = {
+        "excluded": "its words are excluded; see its exclude column",
+        "no duration": "its words have no duration; give that column, or --lock onset",
+        "no onset": "its words have no onset; see --event",
+        "no letter or digit": "its words have no letter or digit; see --word-column",
+    }
+    return remedies.get(reason, "its runs have one word each; move it out of the folder")
 
 
 def cut_runs(recording: Prepared, config: Config) -> list[Run]:
     """§2.2: runs of one group and about 600 words, with their artefacts rejected."""
-    whole = _whole_run(recording, config)
-    _check_channels(recording, silentread.channel_rows(whole, config))
-    whole = silentread.reject(whole, config)
+    _check_columns(recording, config)
+    _check_channels(recording, config)
+    whole = silentread.reject(_whole_run(recording, config), config)
     assert whole.reasons is not None
 
-    person = re.search(r"(?:^|[/_])(sub-[a-zA-Z0-9]+)", recording.name)
-    groups: Sequence[str | None] = [person[1] if person else None] * len(whole.words)
-    groups = recording.groups or groups
+    groups = recording.groups or [""] * len(whole.words)
     parts: list[Array] = []
-    for _, same_group in itertools.groupby(range(len(groups)), key=lambda i: groups[i]):
+    for _, same_group in itertools.groupby(range(len(groups)), key=lambda i: groups[i].casefold()):
         rows = np.array(list(same_group))
         parts += np.array_split(rows, max(1, round(len(rows) / RUN_WORDS)))
 
@@ -223,7 +306,7 @@ def cut_runs(recording: Prepared, config: Config) -> list[Run]:
             excluded=~whole.included[rows],
             reasons=[whole.reasons[i] for i in rows],
             isi_s=None if np.isnan(isi_s).all() else float(np.nanmedian(isi_s)),
-            group=groups[rows[0]],
+            group=groups[rows[0]] or None,
             name=f"{whole.name} #{number}" if len(parts) > 1 else whole.name,
         )
         runs.append(run)

@@ -18,7 +18,8 @@ import dsi24
 from eval import core
 from silentread import Array
 from study import store
-from study.data.words import read_text, split_words
+from study.data.tables import read_text
+from study.data.words import split_words
 
 RATE = 600
 STORIES = Path(__file__).parent / "stories"

@@ -1,25 +1,28 @@
-"""Words files: plain text, or a table with a row for each word."""
+"""A recording's words: from plain text, a table with a row for each word, or its annotations."""
 
 from __future__ import annotations
 
-import csv
-import io
-import math
+import itertools
 import re
-import unicodedata
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from silentread import Array
+from study.data import events
+from study.data.events import Markers
+from study.data.reading import Reading
+from study.data.tables import BLANK, Table, column_name, is_table, parse_table, read_text
 from study.text import naming
 
-MAX_BYTES = 100_000_000
-BLANK = ("", "n/a", "na", "nan", "none")
-YES, NO = ("1", "1.0", "1,0", "true", "yes", "y", "x"), ("0", "0.0", "0,0", "false", "no", "n")
+NO_WORD = ("", "n/a", "N/A", "NULL", "NA", "NaN", "nan")  # "null" and "None" are words
+YES = ("1", "1.0", "1,0", "true", "yes", "y", "x")
+NO = ("0", "0.0", "0,0", "false", "no", "n")
+PERSON_COLUMNS = ("subject", "participant", "subject_id", "participant_id")
+LONGEST_WORD_S = 40  # a clock that usually steps further than this counts milliseconds
+FEWEST_IN_GROUP = 20  # words in a row; a `group` that changes faster is a condition of the words
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,22 +31,18 @@ class Words:
 
     word: list[str]
     exclude: Array
-    group: list[str] | None = None
-    onset: Array | None = None
+    onset: Array | None = None  # from the first sample
+    shown_at: Array | None = None  # on the stimulus program's clock
     duration: Array | None = None
     isi: Array | None = None
-    shown_at: Array | None = None
-
-
-def read_text(path: Path) -> str:
-    """A file's text, in one Unicode form and without invisible characters."""
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is larger than the limit of {MAX_BYTES // 10**6} MB")
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8; save it as UTF-8") from None
-    return re.sub("[\u00ad\u200b\u2060\ufeff\x1a]", "", unicodedata.normalize("NFC", text))
+    group: list[str] | None = None
+    person: str | None = None
+    unusable: dict[str, str] = field(default_factory=dict)  # column: why, should it be needed
+    is_word: Array | None = None  # for each row of the table, since a blank one may have an epoch
+    are_markers: bool = False  # the words come from annotations
+    event_applied: bool = False  # --event has picked the table's rows
+    clock_in_ms: bool = False  # shown_at was given in milliseconds
+    clock_columns: Sequence[str] = ()  # columns that look like a --time-column
 
 
 def split_words(text: str) -> list[str]:
@@ -51,89 +50,7 @@ def split_words(text: str) -> list[str]:
     return re.sub("—|--+", " ", text).split()
 
 
-def column_name(text: str) -> str:
-    """`Shown At (s)` and `shown_at_s` are shown_at, and `Excluded` is exclude."""
-    name = re.sub(r"[\W_]+", "_", text.casefold()).strip("_")
-    name = re.sub(r"_(s|secs?|seconds)$", "", name)
-    return {"excluded": "exclude", "words": "word", "groups": "group"}.get(name, name)
-
-
-def read_rows(text: str, column: str) -> list[dict[str, str]]:
-    """The rows below the first line that names `column`, split by tabs, semicolons or commas."""
-    lines = text.split("\n")
-    headers = (
-        (i, mark)
-        for i, line in enumerate(lines[:100])
-        for mark in "\t;,"
-        if column in map(column_name, line.split(mark)) and (mark == "\t" or "\t" not in line)
-    )
-    if not (header := next(headers, None)):
-        raise ValueError(f"no column is named {column}; name the words' column with --word-column")
-    lines, mark = lines[header[0] :], header[1]
-    # Dialogue puts bare quotes in a tab-separated file. Then none of its quotes are CSV's.
-    cells = (cell for line in lines if '"' in line for cell in line.split(mark))
-    bare = mark == "\t" and not all(re.fullmatch(r'[^"]*|"([^"]|"")*"', cell) for cell in cells)
-    quoting: Any = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
-    reader = csv.reader(io.StringIO("\n".join(lines)), delimiter=mark, quoting=quoting, strict=True)
-    first, *rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
-    names = [column_name(cell) for cell in first]
-    if twice := [name for name in names if name and names.count(name) > 1]:
-        raise ValueError(f"two columns are named {twice[0]}")
-    for row in rows:
-        if joined := [cell for cell in row if "\n" in cell]:
-            raise ValueError(f"the quote in {joined[0][:20]!r} runs over rows; separate with tabs")
-        if any(row[len(names) :]):
-            raise ValueError(f"the row {row[: len(names) + 1]} has more cells than the header")
-    if len(names) > 1:  # tables pasted together repeat their header
-        rows = [row for row in rows if row != first]
-    return [dict(zip(names, row + [""] * len(names), strict=False)) for row in rows]
-
-
-def seconds(rows: Sequence[Mapping[str, str]], name: str) -> Array | None:
-    """A column of times, with points or with commas as the decimal mark."""
-    cells = [row.get(name, "").replace("−", "-") for row in rows]
-    if any("," in cell for cell in cells) and any("." in cell for cell in cells):
-        raise ValueError(f"{name} has both points and commas; save it with no thousands separator")
-    try:
-        values = np.array(
-            [math.nan if c.lower() in BLANK else float(c.replace(",", ".")) for c in cells]
-        )
-    except ValueError as error:
-        raise ValueError(f"{name} must be in seconds: {error}") from None
-    known = values[~np.isnan(values)]
-    if not len(known):
-        return None
-    if np.abs(known).max() > 1e11:
-        raise ValueError(f"{name} reaches {np.abs(known).max():g}; give seconds")
-    if name in ("duration", "isi") and not 0 <= np.median(known) < 15:
-        raise ValueError(f"{name} is typically {np.median(known):g}; give seconds")
-    if name in ("onset", "shown_at") and (back := np.flatnonzero(np.diff(known) <= 0)).size:
-        raise ValueError(
-            f"{name} goes from {known[back[0]]:g} to {known[back[0] + 1]:g}; "
-            "give one row for each word, in reading order"
-        )
-    return values
-
-
-def from_rows(rows: Sequence[Mapping[str, str]], column: str, where: Sequence[str]) -> Words:
-    """Check and convert a table. `where` has COLUMN=VALUE tests: a row passes one per column."""
-    wanted: dict[str, set[str]] = {}
-    for name, _, value in (test.partition("=") for test in where):
-        wanted.setdefault(column_name(name), set()).add(value.strip().casefold())
-    for name, values in wanted.items():
-        if rows and name not in rows[0]:
-            raise ValueError(f"no column is named {name}, which --where asks for")
-        rows = [row for row in rows if row[name].casefold() in values]
-    if rows and column not in rows[0]:
-        raise ValueError(f"no column is named {column}; name the words' column with --word-column")
-    if any(row.get("onset") for row in rows):  # BIDS lists other events, and some rows twice
-        once = {
-            (r["onset"], i if r["onset"].lower() in BLANK else r[column]): r
-            for i, r in enumerate(rows)
-            if r[column].lower() not in ("", "n/a")
-        }
-        rows = list(once.values())
-    words = ["" if row[column].lower() == "n/a" else row[column] for row in rows]
+def _check_words(words: Sequence[str], where: Sequence[str] = ()) -> None:
     if not words:
         raise ValueError("it holds no words that pass --where" if where else "it holds no words")
     numbered = [word for word in words if word[-1:].isdigit()]
@@ -143,20 +60,211 @@ def from_rows(rows: Sequence[Mapping[str, str]], column: str, where: Sequence[st
             f"words such as {(labels or numbered)[0]!r} look like labels, and the decoder would "
             "train on their digits; give the words as shown (docs/data.md has a recipe for DERCo)"
         )
-    flags = [row.get("exclude", "").casefold() for row in rows]
-    if unknown := [flag for flag in flags if flag not in YES + NO + BLANK]:
-        raise ValueError(f"exclude is {unknown[0]!r}; use 1 or 0")
-    groups = [unicodedata.normalize("NFKC", r.get("group", "")).casefold().strip(".") for r in rows]
-    if any(groups) and not all(groups):
-        raise ValueError(f"group is empty for word {groups.index('') + 1}; fill in every row")
-    times = {name: seconds(rows, name) for name in ("onset", "duration", "isi", "shown_at")}
-    return Words(words, np.isin(flags, YES), groups if any(groups) else None, **times)
 
 
-def read_words(path: Path, column: str = "word", where: Sequence[str] = ()) -> Words:
-    """NAME.txt or NAME.tsv."""
-    text, column = read_text(path), column_name(column)
-    with naming(path, csv.Error):
-        if path.suffix.lower() == ".txt":
-            return from_rows([{column: word} for word in split_words(text)], column, ())
-        return from_rows(read_rows(text, column), column, where)
+# Which rows are words
+
+
+def _where(table: Table, tests: Sequence[str]) -> Table:
+    wanted: dict[str, set[str]] = {}
+    for test in tests:
+        name, _, value = test.partition("=")
+        wanted.setdefault(column_name(name), set()).add(value.strip().casefold())
+    for name, values in wanted.items():
+        if not table.has(name):
+            raise ValueError(f"no column is named {name}, which --where asks for")
+        table = table.keep(cell.casefold() in values for cell in table.column(name))
+    return table
+
+
+def _with_event(table: Table, chosen: Sequence[str]) -> Table | None:
+    """A BIDS table lists the markers itself: its rows with a chosen code, if it has any."""
+    if not chosen or not table.has("onset"):
+        return None
+    picked = np.zeros(len(table.rows), bool)
+    for name in ("trial_type", "value"):
+        picked |= events.have_code(np.array(table.column(name), str), chosen)
+    return table.keep(picked) if picked.any() else None
+
+
+def _is_word(table: Table, column: str) -> Array:
+    """Logs have rows for instructions and other events, and BIDS tables list some rows twice."""
+    seen = set()
+    is_word = []
+    rows = zip(table.column(column), table.column("onset"), table.column("exclude"), strict=True)
+    for word, onset, exclude in rows:
+        repeated = onset.lower() not in BLANK and (word, onset) in seen
+        seen.add((word, onset))
+        if word in NO_WORD:  # unless it keeps the place of a word that is not known
+            is_word.append(exclude.casefold() in YES and not onset)
+        else:
+            is_word.append(not repeated and not events.is_plainly_a_mark(word))
+    return np.array(is_word, bool)
+
+
+# Their columns
+
+
+def _rising(table: Table, name: str) -> Array | None:
+    values = table.seconds(name)
+    if values is not None:
+        known = values[~np.isnan(values)]
+        back = np.flatnonzero(np.diff(known) <= 0)
+        if len(back):
+            raise ValueError(
+                f"{name} goes from {known[back[0]]:g} to {known[back[0] + 1]:g}; give one row "
+                "for each word, in reading order, or pick the words' rows with --where"
+            )
+    return values
+
+
+def counts_milliseconds(times: Array) -> bool:
+    steps = np.diff(times[~np.isnan(times)])
+    return len(steps) > 0 and np.median(steps) > LONGEST_WORD_S
+
+
+def _interval(table: Table, name: str) -> Array | None:
+    values = table.seconds(name)
+    if values is not None and not 0 <= np.nanmedian(values) < 15:
+        raise ValueError(
+            f"{name} is typically {np.nanmedian(values):g}; give seconds, or name the column "
+            f"{name}_ms if it is in milliseconds"
+        )
+    return values
+
+
+def _groups(table: Table) -> list[str] | None:
+    groups = table.column("group")
+    empty = [cell.lower() in ("", "n/a", "null") for cell in groups]
+    if all(empty):
+        return None
+    if any(empty):
+        raise ValueError(f"group is empty for word {empty.index(True) + 1}; fill in every row")
+    stretches = len(list(itertools.groupby(groups, str.casefold)))
+    comes_back = stretches > len({cell.casefold() for cell in groups})
+    return None if comes_back and len(groups) < FEWEST_IN_GROUP * stretches else groups
+
+
+def _person(table: Table) -> str | None:
+    """The one name in a log's Subject or participant column."""
+    for place, name in enumerate(table.header):
+        if column_name(name) in PERSON_COLUMNS:
+            names = {row[place] for row in table.rows if place < len(row)} - set(NO_WORD)
+            if len(names) == 1:
+                return names.pop()
+    return None
+
+
+def _excluded(table: Table) -> Array:
+    flags = [cell.casefold() for cell in table.column("exclude")]
+    for flag in flags:
+        if flag not in YES + NO + BLANK:
+            raise ValueError(f"exclude is {flag!r}; use 1 or 0")
+    return np.isin(flags, YES)
+
+
+def from_table(table: Table, reading: Reading) -> Words:
+    for flag, name in (("word", reading.word_column), ("time", reading.time_column)):
+        if name and not table.has(name):
+            raise ValueError(
+                f"no column is named {name}; name one of {', '.join(table.header[:30])} with "
+                f"--{flag}-column"
+            )
+    table = _where(table, reading.where)
+    picked = None if reading.time_column else _with_event(table, reading.event)
+    table = picked or table
+    is_word = _is_word(table, reading.word_column)
+    table = table.keep(is_word)
+    words = ["" if cell in NO_WORD else cell for cell in table.column(reading.word_column)]
+    _check_words(words, reading.where)
+
+    onset = None if reading.time_column else _rising(table, "onset")
+    shown_at = None if onset is not None else _rising(table, reading.time_column or "shown_at")
+    if reading.time_column and shown_at is None:
+        raise ValueError(f"{reading.time_column} is empty; name another with --time-column")
+    in_ms = shown_at is not None and counts_milliseconds(shown_at)
+    if shown_at is not None and in_ms:  # no guess: these times must then match the markers'
+        shown_at = shown_at / 1000
+
+    unusable = {}
+    intervals: dict[str, Array | None] = {}
+    groups = None
+    for name in ("duration", "isi", "group"):
+        try:
+            if name == "group":
+                groups = _groups(table)
+            else:
+                intervals[name] = _interval(table, name)
+        except ValueError as error:
+            unusable[name] = str(error)
+    return Words(
+        word=words,
+        exclude=_excluded(table),
+        onset=onset,
+        shown_at=shown_at,
+        duration=intervals.get("duration"),
+        isi=intervals.get("isi"),
+        group=groups,
+        person=_person(table),
+        unusable=unusable,
+        is_word=is_word,
+        event_applied=picked is not None,
+        clock_in_ms=in_ms,
+        clock_columns=[
+            name for name in table.header if re.search(r"(?i)started$|onset.?time", name)
+        ],
+    )
+
+
+def _prefixed(markers: Markers, prefix: str) -> dict[int, str]:
+    """The words in the markers that start with `prefix`, before or after BrainVision's type."""
+    words: dict[int, str] = {}
+    for i, code in enumerate(markers.code.tolist()):
+        for text in (re.sub("^(Stimulus|Comment)/", "", code), code):
+            if text.casefold().startswith(prefix.casefold()) and text[len(prefix) :].strip():
+                words.setdefault(i, text[len(prefix) :].strip())
+    return words
+
+
+def from_markers(sources: Sequence[Markers], prefix: str) -> Words:
+    """From the first of the `sources` in which any annotation starts with `prefix`."""
+    markers = next((source for source in sources if _prefixed(source, prefix)), sources[0])
+    words = _prefixed(markers, prefix)
+    if not words:
+        raise ValueError(
+            f"no annotation starts with {prefix!r}, as --word-prefix says; {markers.listed()}"
+        )
+    _check_words(list(words.values()))
+    rows = list(words)
+    return Words(
+        word=list(words.values()),
+        exclude=np.zeros(len(rows), bool),
+        onset=markers.time_s[rows],
+        duration=markers.duration_s[rows],
+        are_markers=True,
+    )
+
+
+def read_words(path: Path, reading: Reading = Reading()) -> Words:  # noqa: B008  It is frozen.
+    """A .tsv or .csv table, or a .txt file with either a table or only the words."""
+    text = read_text(path)
+    with naming(path):
+        if text.lstrip().startswith("*** Header Start"):
+            raise ValueError("it is E-Prime's raw log; export it from E-DataAid as a table")
+        if path.suffix.lower() == ".txt" and not is_table(text) and not _has_header(text, reading):
+            words = split_words(text)
+            _check_words(words)
+            return Words(words, np.zeros(len(words), bool))
+        table = parse_table(text, reading.word_column)
+        if table is None:
+            raise ValueError(
+                f"no column is named {reading.word_column}; name the words' column with "
+                "--word-column, or take the words from annotations with --word-prefix"
+            )
+        return from_table(table, reading)
+
+
+def _has_header(text: str, reading: Reading) -> bool:
+    """Whether the first line names the words' column among others, between tabs."""
+    cells = text.lstrip("\n").partition("\n")[0].split("\t")
+    return len(cells) > 1 and column_name(reading.word_column) in map(column_name, cells)

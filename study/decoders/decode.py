@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +15,11 @@ import eval as metrics
 import llama_embed
 import silentread
 from silentread import Config, Decoder, Run
-from study.data import prepare, signals
+from study.data import markers, pairs, prepare
 from study.data.folder import Data
-from study.data.words import Words, read_text, split_words
+from study.data.signals import Signal
+from study.data.tables import read_text
+from study.data.words import Words, split_words
 from study.decoders import devices, fast, jobs, models, network
 from study.text import naming
 
@@ -53,25 +56,32 @@ def listed_candidates(path: Path, config: Config) -> Candidates:
     return Candidates(words, states[1:])
 
 
+def unknown_words(signal: Signal, data: Data) -> Words:
+    """A trial for each marker."""
+    chosen = markers.chosen_markers(signal, data.reading.event)
+    onset_s = markers.moments_s(chosen, signal.rate)
+    if not len(onset_s) or (not data.reading.event and len(set(chosen.code.tolist())) > 1):
+        raise ValueError(
+            f"it has no words file, so name the words' markers with --event; "
+            f"{signal.markers.listed()}"
+        )
+    count = len(onset_s)
+    return Words(["unknown"] * count, np.zeros(count, bool), onset_s, are_markers=True)
+
+
 def read_runs(data: Data, config: Config, need_words: bool) -> tuple[list[Run], bool, bool]:
     """One recording's runs, whether its words are known, and whether it is simulated."""
     (pair,) = data.pairs
-    signal = signals.read_signal(pair.recording)
+    signal = pairs.read_signal(pair)
     if signal.epoch_samples and signal.rate != config.rate_hz:
         raise ValueError(
             f"{pair.recording} has epochs at {signal.rate:g} Hz, not the fit's {config.rate_hz:g}"
         )
-    known = bool(pair.words or signal.rows or need_words)
-    count = len(signal.marks_s)
-    if known:
-        words = data.words(pair, signal)
-    elif count:
-        onset_s = None if signal.idles_high else signal.marks_s
-        words = Words(["unknown"] * count, np.zeros(count, bool), onset=onset_s)
-    else:
-        raise ValueError(f"{pair.recording} has neither a words file nor trigger pulses")
+    known = bool(pair.words or signal.table or data.reading.word_prefix is not None or need_words)
     with naming(pair.recording):
-        recording = prepare.prepare(pair.name, signal, words, config)
+        words = pairs.words_of(pair, data.reading, signal) if known else unknown_words(signal, data)
+        recording = prepare.prepare(pair.name, signal, words, data.reading, config)
+    data.check_recording(recording)
     return prepare.cut_runs(recording, config), known, bool(signal.simulated)
 
 
@@ -99,6 +109,7 @@ def decode(
     word_list: Path | None,
     device: str | None = None,
     precision: str = "auto",
+    latency_s: float | None = None,
     **options: Any,
 ) -> Decoded:
     """The recording gets the fit's own preprocessing."""
@@ -107,8 +118,10 @@ def decode(
     if not (folder / network.MODEL).exists():
         raise ValueError(f"{folder} holds no {network.MODEL}; name the folder of one fit")
     machine = devices.choose(device, precision)
-    data = jobs.make_data(recording, **options)
     model, config, simulated_fit = models.load_model(folder / network.MODEL)
+    if latency_s is not None:
+        config = replace(config, latency_s=latency_s)
+    data = jobs.make_data(recording, latency_s is not None or config.latency_s != 0, **options)
     fast.attach(model.to(machine.device))
     listed = listed_candidates(word_list, config) if word_list else None
     runs, known, simulated = read_runs(data, config, need_words=listed is None)

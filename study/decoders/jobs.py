@@ -10,8 +10,8 @@ from typing import Any
 import dsi24
 from silentread import Config, Run
 from study import store
-from study.data import signals
-from study.data.folder import Data, Reading
+from study.data.folder import Data
+from study.data.reading import Reading
 from study.data.targets import Embedder, model_digest
 from study.decoders import devices, training
 from study.decoders.devices import Machine
@@ -67,7 +67,9 @@ def cache_folder(given: str | Path | None) -> Path:
     return Path(given) if given else home / "silentread"
 
 
-def make_data(place: str | Path, cache: str | Path | None = None, **options: Any) -> Data:
+def make_data(
+    place: str | Path, latency_given: bool, cache: str | Path | None = None, **options: Any
+) -> Data:
     """A data folder, from the options for reading it."""
     defaults = asdict(Reading())
     for name, value in options.items():
@@ -75,18 +77,19 @@ def make_data(place: str | Path, cache: str | Path | None = None, **options: Any
             raise ValueError(f"there is no option {name}")
         if isinstance(defaults[name], tuple):  # a flag that may be repeated
             values = value if isinstance(value, list | tuple) else [value]
+            values = [] if value is None else values
             options[name] = tuple(map(str, values))
-    return Data(Path(place), cache_folder(cache), Reading(**options))
+    return Data(Path(place), cache_folder(cache), Reading(**options), latency_given)
 
 
-def setting(name: str, value: Any, data: Data) -> Any:
+def setting(name: str, value: Any, data: Data, reference: str) -> Any:
     """An option as Config holds it, so that equal settings give equal keys."""
-    if name == "channels":
+    if name in ("channels", "reference"):
         labels = value.split(",") if isinstance(value, str) else value
         sites = tuple(dsi24.site(label) for label in labels if label.strip())
-        return (
-            tuple(signals.read_signal(data.pairs[0].recording).eeg) if sites == ("ALL",) else sites
-        )
+        if name == "reference":
+            return sites[0].lower() if sites in (("AUTO",), ("AVERAGE",)) else ",".join(sites)
+        return data.scalp(reference) if sites == ("ALL",) else sites
     if name == "llm":  # a folder's full path, so that a saved fit finds it from anywhere
         return str(Path(value).resolve() if Path(value).is_dir() else value)
     if name == "isi_s":
@@ -103,12 +106,13 @@ def make_job(
 ) -> Job:
     """The preset, changed by the options, with the mains frequency that the data show."""
     given = {f.name: options.pop(f.name) for f in fields(Config) if f.name in options}
-    data = make_data(place, **options)
+    data = make_data(place, "latency_s" in given, **options)
     machine = devices.choose(device, precision)
     preset = preset or ("quick" if data.simulated else "paper")
     if preset not in PRESETS:
         raise ValueError(f"preset is {preset!r}; choose {' or '.join(PRESETS)}")
-    settings = {name: setting(name, value, data) for name, value in given.items()}
+    reference = setting("reference", given.get("reference", "auto"), data, "auto")
+    settings = {name: setting(name, value, data, reference) for name, value in given.items()}
     config = replace(PRESETS[preset], **settings)
     if "mains_hz" not in settings:
         config = replace(config, mains_hz=data.mains_hz)

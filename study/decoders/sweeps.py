@@ -16,6 +16,7 @@ import numpy as np
 
 from silentread import CHANNELS, SAME_ISI_S, Config
 from study import store, text
+from study.data.pairs import words_of
 from study.decoders import devices, network, results, timing
 from study.decoders.jobs import Job, make_job, setting
 from study.decoders.results import NO_VISUAL, Result, find_results
@@ -77,7 +78,11 @@ def make_jobs(sweep: int, place: Path, **options: Any) -> Jobs:
     given = {f.name: options.pop(f.name) for f in fields(Config) if f.name in options}
     fixed = {name: levels[0] for name, levels in given.items() if len(levels) == 1}
     job = make_job(place, **options, **fixed)
-    levels = {name: [setting(name, x, job.data) for x in given[name]] for name in given}
+    job = replace(job, data=replace(job.data, latency_given="latency_s" in given))
+    levels = {
+        name: [setting(name, x, job.data, job.config.reference) for x in given[name]]
+        for name in given
+    }
     return {
         results.title(config, job.config): replace(job, config=config, experiment=f"sweep{sweep}")
         for config in grid(sweep, job.config, levels)
@@ -120,7 +125,7 @@ def run_all(jobs: Jobs, out: Path, keep_models: bool) -> tuple[list[Result], int
 def estimate(jobs: Sequence[Job]) -> str:
     """How long the jobs will take. It reads the words, and filters and embeds nothing."""
     data = jobs[0].data
-    tables = [data.words(pair) for pair in data.pairs]
+    tables = [words_of(pair, data.reading) for pair in data.pairs]
 
     def words(isi_s: float | None) -> int:
         if isi_s is None:

@@ -10,7 +10,7 @@ import numpy as np
 
 import eval as metrics
 from study import store
-from study.data.signals import open_npz
+from study.data.formats import open_npz
 from study.evidence.verdict import verdict
 from study.text import naming
 

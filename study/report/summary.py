@@ -24,7 +24,7 @@ def describe_fit(result: Result, is_new: bool, folder: Path) -> str:
     heading = (
         f"{'Fitted' if is_new else 'Reused'} {result.title} under the {result.preset} preset, on "
         f"{result.included:,} of {result.presented:,} {trials}; epoch {result.epoch} is kept in "
-        f"{text.printable(folder)}"
+        f"{text.printable(folder)}\nChannels: {text.printable(' '.join(result.config.channels))}"
     )
     body = describe(result.scores, result.verdict, result.simulated, notes, result.linear)
     return f"{heading}\n\n{body}"

@@ -1,0 +1,121 @@
+"""Which channels are scalp EEG, their reference, and the repair of those marked bad.
+
+Names are as `dsi24.site` gives them. Eye channels follow the text, and a trigger's height can name
+the word, so either would fake a result if it entered unnoticed.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import dsi24
+from silentread import Array
+from study.text import extra
+
+TRIGGER = r"TRG.*|.*TRIG.*|STI[\s_]?\d*|STIM.*|STATUS|MARKERS?|MARK|MKR.*|EVENTS?|DIN\d*|TTL.*"
+EYE = r".*(EOG|EYE|GAZE|PUPIL|CANTH).*|[LR]OC\b.*|[LIS]O[12Z]|[HV]E[OM].?|[LR][HV]E.*|[HV]E[LRUD]?"
+BODY = r".*(ECG|EKG|EMG|PPG|PLETH|PULSE|HEART|RESP|GSR|EDA|TEMP|SPO2|CHIN).*|HR"
+COMMON_MODE = r"CM[SF]?\b.*|DRL|GND|GROUND|REF.*|COMMON.*"
+SPARE = (
+    r"X[1-3]\b.*|(EXG|EXT|AUX|BIP|ERG|ANA|MISC|DC|ACC|GYR|PHOTO|DIODE|AUDIO|MIC|COUNT|BATT|TIME).*"
+)
+NOT_SCALP = re.compile("|".join((TRIGGER, EYE, BODY, COMMON_MODE, SPARE)), re.I)
+TEN_FIVE = re.compile(
+    r"(N|FP|AFP|AF|AFF|F|FF[CT]|F[CT]|FCC|FTT|[CT]|CCP|TTP|[CT]P|[CT]PP|P|PPO|PO|POO|O|OI|I|CB|M)"
+    r"(Z|\d\d?H?)",
+    re.I,
+)
+HEAD_RADIUS_M = 0.095
+
+
+def is_trigger(name: str) -> bool:
+    return re.fullmatch(TRIGGER, name, re.I) is not None
+
+
+def ear_clips(names: Collection[str]) -> list[str]:
+    """BioSemi numbers its scalp electrodes A1, A2, A3, ..., and those are no ears."""
+    return [] if "A3" in names else [name for name in dsi24.EARS if name in names]
+
+
+def scalp(names: Sequence[str]) -> list[str]:
+    """Of the channels that a file types as EEG, those whose names do not say otherwise.
+
+    In a montage that is mostly named by the 10-5 system, any other name is some other input.
+    """
+    ears = ear_clips(names)
+    kept = [name for name in names if name not in ears and not NOT_SCALP.fullmatch(name)]
+    standard = [name for name in kept if TEN_FIVE.fullmatch(name)]
+    return standard if len(standard) > len(kept) / 2 else kept
+
+
+def named_reference(reference: str) -> list[str]:
+    """The channels in a --reference. There are none in auto and average."""
+    if reference.strip().lower() in ("auto", "average"):
+        return []
+    return [dsi24.site(name) for name in reference.split(",") if name.strip()]
+
+
+def reference_channels(
+    reference: str, recorded: Collection[str], on_scalp: Sequence[str], bad: Collection[str]
+) -> list[str]:
+    """The channels whose mean is subtracted. With none, the signal stays as recorded."""
+    names = named_reference(reference)
+    if reference.strip().lower() == "average":
+        names = list(on_scalp)
+    elif not names and len(ear_clips(recorded)) == 2:
+        names = list(dsi24.EARS)
+    for name in names:
+        if name not in recorded:
+            raise ValueError(f"it has no channel {name}; choose another --reference")
+    good = [name for name in names if name not in bad]
+    if names and not good:
+        raise ValueError(
+            f"the reference, {' and '.join(names)}, is marked bad; choose another --reference, "
+            "such as average"
+        )
+    return good
+
+
+def _positions(names: Sequence[str], own: Mapping[str, Array]) -> Any:
+    """An MNE montage: the file's own positions if it has most, or else the standard ones."""
+    mne = extra("mne")
+    known = {name: own[name] for name in names if name in own}
+    if len(known) > len(names) / 2:
+        radius = np.median([np.linalg.norm(place) for place in known.values()])
+        scale = 1 if 0.5 < radius / HEAD_RADIUS_M < 2 else HEAD_RADIUS_M / radius  # to metres
+        return mne.channels.make_dig_montage(
+            {name: scale * place for name, place in known.items()}, coord_frame="head"
+        )
+    standard = mne.channels.make_standard_montage("standard_1005")
+    is_ten_five = sum(bool(TEN_FIVE.fullmatch(name)) for name in names) > len(names) / 2
+    return standard if is_ten_five else mne.channels.make_dig_montage({})
+
+
+def interpolation(
+    on_scalp: Sequence[str], bad: Collection[str], positions: Mapping[str, Array]
+) -> dict[str, dict[str, float]]:
+    """For each bad channel with a known position, the weights of the good ones that replace it.
+
+    They are MNE's spherical splines. Those are linear, so an identity matrix gives the weights.
+    """
+    mne = extra("mne")
+    with mne.use_log_level("error"):
+        montage = _positions(on_scalp, positions)
+        placed = {name.upper() for name in montage.ch_names}
+        names = [name for name in on_scalp if name.upper() in placed]
+        good = [name for name in names if name not in bad]
+        if len(good) < 4 or len(good) == len(names):
+            return {}
+        raw = mne.io.RawArray(np.eye(len(names)), mne.create_info(names, 1.0, "eeg"))
+        raw.set_montage(montage, match_case=False)
+        raw.info["bads"] = [name for name in names if name in bad]
+        weights = raw.interpolate_bads().get_data()
+    return {
+        name: {other: float(weights[row, names.index(other)]) for other in good}
+        for row, name in enumerate(names)
+        if name in bad
+    }

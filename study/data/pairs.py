@@ -1,0 +1,247 @@
+"""Which files of a folder are recordings, and which tables belong to each."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import dsi24
+from study.data import events, formats
+from study.data.events import Markers
+from study.data.reading import Reading
+from study.data.signals import Signal
+from study.data.tables import Table, find_header, parse_table, read_text
+from study.data.words import Words, from_markers, from_table, read_words
+from study.text import extra, naming
+
+WORD_FILES = (".tsv", ".csv", ".txt")  # where a recording has several, in this order
+OUR_FILES = ("predictions.npz", "results.csv")
+ASIDE = ("derivatives", "sourcedata")
+BIDS_ASIDE = ("stimuli", "code", "phenotype")
+
+
+class Pair(NamedTuple):
+    name: str
+    recording: Path
+    words: Path | None
+    channels: Path | None = None  # BIDS's channels.tsv
+    electrodes: Path | None = None  # and its electrodes.tsv
+
+    @property
+    def files(self) -> list[Path]:
+        tables = [path for path in (self.words, self.channels, self.electrodes) if path]
+        return formats.files_of(self.recording) + tables
+
+
+# Finding pairs
+
+
+def stem(path: Path) -> str:
+    """What a recording shares with its words file and with its filtered twin."""
+    name = re.sub(r"_split-01(?=_|$)", "", path.stem.casefold())
+    return re.sub(r"([_-](raw|filtered|eeg|epo|events))+$", "", name)
+
+
+def _files(place: Path) -> list[Path]:
+    if not place.is_dir():
+        return sorted(path for path in place.parent.iterdir() if path.is_file())
+    is_bids = (place / "dataset_description.json").exists() or any(place.glob("sub-*/**/eeg"))
+    aside = ASIDE + BIDS_ASIDE if is_bids else ASIDE
+    files = []
+    for path in sorted(place.rglob("*")):
+        parts = path.relative_to(place).parts
+        hidden = any(part.startswith(".") or part in aside for part in parts)
+        if not hidden and path.name not in OUR_FILES and path.is_file():
+            files.append(path)
+    return files
+
+
+def _recordings(paths: list[Path]) -> list[Path]:
+    """Of the files with one stem, the recordings. A .csv file may be a log instead."""
+    found = [path for suffix in formats.READERS for path in paths if path.suffix.lower() == suffix]
+    recordings = [p for p in found if p.suffix.lower() != ".csv" or formats.is_export(p)]
+    if not recordings and any(path.suffix.lower() in (".tsv", ".txt") for path in paths):
+        return found  # an export that has lost its header is refused, not passed over
+    return recordings
+
+
+def _names_column(path: Path, column: str) -> bool:
+    with path.open("rb") as file:
+        start = file.read(2**18).decode("utf-8-sig", errors="replace")
+    return find_header(start, column) is not None
+
+
+def _words_file(paths: list[Path], recordings: list[Path], column: str) -> Path | None:
+    """The first that names the words' column, or else plain text, or else any."""
+    found = [path for suffix in WORD_FILES for path in paths if path.suffix.lower() == suffix]
+    found = [path for path in found if path not in recordings]
+    if len(found) > 1:
+        tables = [path for path in found if _names_column(path, column)]
+        found = tables or [path for path in found if path.suffix.lower() == ".txt"] or found
+    return found[0] if found else None
+
+
+def _sidecar(recording: Path, suffix: str) -> Path | None:
+    """A BIDS table: the one beside the recording, or else one that it inherits."""
+    name = re.sub(r"_split-\d+|_eeg$", "", recording.stem)
+    beside = recording.with_name(f"{name}_{suffix}.tsv")
+    if beside.exists():
+        return beside
+    in_bids = recording.parent.name == "eeg" and re.fullmatch(r"sub-.*_eeg", recording.stem)
+    if not in_bids:
+        return None
+    try:
+        path = extra("mne_bids").get_bids_path_from_fname(recording.absolute(), verbose="error")
+    except (KeyError, RuntimeError):  # the name has parts that BIDS does not know
+        return None
+    found = path.find_matching_sidecar(suffix, ".tsv", on_error="ignore")
+    if found is None:
+        return None
+    # mne-bids takes the nearest name, even another run's. To be inherited, it must have no other.
+    labels = set(Path(found).stem.split("_")[:-1])
+    own = set(recording.stem.split("_"))
+    return Path(found) if all(x in own or x.startswith("space-") for x in labels) else None
+
+
+def _reading_tasks(pairs: list[Pair], reading: Reading) -> list[Pair]:
+    """Leave out a BIDS task, such as rest, of which no recording has words while another's do."""
+
+    def task(pair: Pair) -> str:
+        found = re.search(r"_task-([a-zA-Z0-9]+)", pair.recording.name)
+        return found[1] if found else ""
+
+    if len(set(map(task, pairs))) == 1 or reading.word_prefix is not None:
+        return pairs
+    with_words = {task(p) for p in pairs if p.words and _names_column(p.words, reading.word_column)}
+    with_words |= {task(p) for p in pairs if p.words and p.words.suffix.lower() == ".txt"}
+    return [p for p in pairs if not with_words or task(p) in with_words or not task(p)]
+
+
+def find_pairs(place: Path, reading: Reading) -> list[Pair]:
+    """Each recording in a folder and its subfolders, or one recording, with its tables."""
+    if not place.exists():
+        raise ValueError(f"{place} does not exist")
+    root = place if place.is_dir() else place.parent
+    files = _files(place)
+    first_parts = [path for path in (files if place.is_dir() else []) if path.suffix == ".fif"]
+    later_parts = {part for path in first_parts for part in formats.files_of(path)[1:]}
+    by_stem: dict[tuple[Path, str], list[Path]] = {}
+    for path in files:
+        if path not in later_parts and (place.is_dir() or stem(path) == stem(place)):
+            by_stem.setdefault((path.parent, stem(path)), []).append(path)
+
+    pairs = []
+    for paths in by_stem.values():
+        recordings = _recordings(paths)
+        if place.is_dir() and not recordings:
+            continue
+        if place.is_dir():
+            recording = min(recordings, key=lambda path: "filtered" in path.stem.lower())
+        else:
+            recording = root / place.name
+        words = _words_file(paths, [*recordings, recording], reading.word_column)
+        pair = Pair(
+            name=recording.relative_to(root).as_posix(),
+            recording=recording,
+            words=words or _sidecar(recording, "events"),
+            channels=_sidecar(recording, "channels"),
+            electrodes=_sidecar(recording, "electrodes"),
+        )
+        pairs.append(pair)
+    if not pairs:
+        raise ValueError(f"{place} holds no recording ({', '.join(formats.READERS)})")
+    return _reading_tasks(pairs, reading)
+
+
+# Reading a pair
+
+
+def _table(path: Path | None, column: str) -> Table | None:
+    if path is None:
+        return None
+    text = read_text(path)
+    with naming(path):
+        return parse_table(text, column)
+
+
+def _with_channels(signal: Signal, table: Table) -> Signal:
+    """channels.tsv gives types and marks. A channel that it does not list stays as it is."""
+    names = [dsi24.site(name) for name in table.column("name")]
+    kinds = dict(zip(names, (kind.upper() for kind in table.column("type")), strict=True))
+    status = dict(zip(names, (mark.lower() for mark in table.column("status")), strict=True))
+    typed_eeg = [
+        name
+        for name in signal.sensors
+        if kinds.get(name) == "EEG" or (not kinds.get(name) and name in signal.typed_eeg)
+    ]
+    bad = signal.bad | {name for name in signal.sensors if status.get(name) == "bad"}
+    for name, x in signal.sensors.items():
+        if kinds.get(name) == "TRIG":
+            signal = signal.with_line(name, x)
+    return replace(signal, typed_eeg=typed_eeg, bad=bad)
+
+
+def _with_electrodes(signal: Signal, table: Table) -> Signal:
+    places = np.column_stack([table.numbers(axis) for axis in "xyz"])
+    named = zip(map(dsi24.site, table.column("name")), places, strict=True)
+    known = {name: place for name, place in named if np.isfinite(place).all() and place.any()}
+    return replace(signal, positions=known or signal.positions)
+
+
+def _listed_events(pair: Pair) -> events.Annotations | None:
+    """What a BIDS events table lists by onset and trial_type, as annotations."""
+    if pair.words is None or pair.words.suffix.lower() != ".tsv":
+        return None
+    table = _table(pair.words, "trial_type")
+    if table is None or not table.has("onset"):
+        return None
+    with naming(pair.words):
+        onset_s = table.numbers("onset")
+        timed = ~np.isnan(onset_s)
+        kinds = np.array(table.column("trial_type"), object)
+        marked = [kind.lower().startswith("bad") for kind in kinds]
+        duration_s = np.zeros(len(kinds))
+        try:
+            duration_s = np.nan_to_num(table.numbers("duration"))
+        except ValueError:
+            if any(marked):
+                raise
+    return events.sort_annotations(Markers.of(onset_s[timed], kinds[timed], duration_s[timed]))
+
+
+def read_signal(pair: Pair) -> Signal:
+    """The recording, with what its tables say of its channels and of bad stretches."""
+    signal = formats.read_signal(pair.recording)
+    for path, apply in ((pair.channels, _with_channels), (pair.electrodes, _with_electrodes)):
+        table = _table(path, "name")
+        if table:
+            with naming(path):
+                signal = apply(signal, table)
+        elif path:
+            raise ValueError(f"{path}: no column is named name, as BIDS requires")
+    listed = _listed_events(pair)
+    if listed and not signal.epoch_samples:
+        signal = signal.with_lost(listed.bad, listed.breaks.time_s)
+    return signal
+
+
+def words_of(pair: Pair, reading: Reading, signal: Signal | None = None) -> Words:
+    """From annotations if there is a prefix, else from the words file or a table inside."""
+    if pair.words and reading.word_prefix is None:
+        return read_words(pair.words, reading)
+    signal = signal or read_signal(pair)
+    listed = _listed_events(pair)
+    with naming(pair.recording):
+        if reading.word_prefix is not None:
+            sources = [listed.markers, signal.annotations] if listed else [signal.annotations]
+            return from_markers(sources, reading.word_prefix)
+        if signal.table:
+            return from_table(signal.table, reading)
+    raise ValueError(
+        f"{pair.recording} has no words: put them in {pair.recording.stem}.tsv, .csv or .txt "
+        "beside it, take them from annotations with --word-prefix, or move it out of the folder"
+    )

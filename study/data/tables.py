@@ -1,0 +1,157 @@
+"""Tables as people and their programs save them. Only a column that is asked for can be refused."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from silentread import Array
+
+MAX_BYTES = 20_000_000
+SEPARATORS = "\t;,"
+TITLE_LINES = 100  # that may stand above the header
+BLANK = ("", "n/a", "na", "nan", "none", "null", "[]")  # in lower case, in a column of numbers
+
+
+def read_text(path: Path) -> str:
+    """A file's text, in one Unicode form and without invisible characters."""
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path} is larger than the limit of {MAX_BYTES // 10**6} MB")
+    try:
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8; save it as UTF-8") from None
+    return re.sub("[\u00ad\u200b\u2060\ufeff\x1a]", "", unicodedata.normalize("NFC", text))
+
+
+def column_name(text: str) -> str:
+    """`Shown At (s)` and `shown_at_s` are shown_at, and `Excluded` is exclude."""
+    name = re.sub(r"[\s!-/:-@\[-`{-~“”‘’]+", "_", text.casefold()).strip("_")  # ASCII punctuation
+    name = re.sub(r"_(s|secs?|seconds)$", "", name)
+    name = re.sub(r"_(msecs?|milliseconds)$", "_ms", name)
+    return {"excluded": "exclude", "words": "word", "groups": "group"}.get(name, name)
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]  # a row may be shorter than the header
+
+    def has(self, name: str) -> bool:
+        return column_name(name) in map(column_name, self.header)
+
+    def keep(self, wanted: Iterable[object]) -> Table:
+        """The rows for which `wanted` is true."""
+        return Table(
+            self.header, [row for row, keep in zip(self.rows, wanted, strict=True) if keep]
+        )
+
+    def column(self, name: str) -> list[str]:
+        """A column's cells, which are all empty if there is no such column."""
+        places = [i for i, own in enumerate(self.header) if column_name(own) == column_name(name)]
+        places = [i for i in places if self.header[i] == name] or places
+        found = [[row[i] if i < len(row) else "" for row in self.rows] for i in places]
+        cells, *others = found or [[""] * len(self.rows)]
+        if any(other != cells for other in others):
+            raise ValueError(f"two columns are named {name}; rename one")
+        for cell in cells:
+            if "\n" in cell:
+                raise ValueError(f"the quote in {cell[:20]!r} runs over rows; separate with tabs")
+        return cells
+
+    def numbers(self, name: str) -> Array:
+        """A column with points or with commas as the decimal mark. An empty cell is NaN."""
+        cells = [cell.replace("−", "-") for cell in self.column(name)]
+        if any("," in cell for cell in cells) and any("." in cell for cell in cells):
+            raise ValueError(
+                f"{name} has both points and commas; save it with no thousands separator"
+            )
+        values = np.full(len(cells), math.nan)
+        for i, cell in enumerate(cells):
+            if cell.lower() not in BLANK:
+                try:
+                    values[i] = float(cell.replace(",", "."))
+                except ValueError:
+                    raise ValueError(f"{name} has {cell!r}; give numbers, in seconds") from None
+        if np.any(np.abs(values) > 1e15):
+            raise ValueError(f"{name} reaches {np.nanmax(np.abs(values)):g}; give seconds")
+        return values
+
+    def seconds(self, name: str) -> Array | None:
+        """A column of times, or None if it is absent or empty. NAME_ms is in milliseconds."""
+        if not self.has(name) and self.has(f"{name}_ms"):
+            name = f"{name}_ms"
+        values = self.numbers(name)
+        if np.isnan(values).all():
+            return None
+        return values / 1000 if column_name(name).endswith("_ms") else values
+
+
+def find_header(text: str, column: str) -> tuple[int, str] | None:
+    """The first line that names `column`, and its separator."""
+    for number, line in enumerate(text.split("\n", TITLE_LINES)[:TITLE_LINES]):
+        fitting = [
+            separator
+            for separator in ("\t" if "\t" in line else SEPARATORS)
+            if column_name(column) in map(column_name, line.split(separator))
+        ]
+        if fitting:
+            return number, max(fitting, key=line.count)
+    return None
+
+
+def is_table(text: str) -> bool:
+    """Whether a .txt file is a table and not prose: like rows, with numbers in a column."""
+    lines = [line for line in text.split("\n", 1000)[:1000] if line.strip()]
+    for separator in SEPARATORS:
+        rows = [line.split(separator) for line in lines]
+        width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
+        usual = [row for row in rows if len(row) == width]
+        if width > 1 and len(usual) > max(2, len(rows) / 2):
+            for cells in zip(*usual, strict=True):
+                numeric = sum(bool(re.fullmatch(r'[\s"]*-?[\d.,]+[\s"]*', cell)) for cell in cells)
+                if numeric > len(cells) / 2:
+                    return True
+    return False
+
+
+def parse_table(text: str, column: str) -> Table | None:
+    """The rows below the first line that names `column`, split by tabs, semicolons or commas."""
+    found = find_header(text, column)
+    if found is None:
+        return None
+    first_line, separator = found
+    lines = text.split("\n")[first_line:]
+
+    # Dialogue puts bare quotes in a tab-separated file. Then none of its quotes are CSV's.
+    quoted = (cell for line in lines if '"' in line for cell in line.split(separator))
+    well_quoted = all(re.fullmatch(r'[^"]*|"([^"]|"")*+"', cell) for cell in quoted)
+    quoting: Any = csv.QUOTE_NONE if separator == "\t" and not well_quoted else csv.QUOTE_MINIMAL
+    reader = csv.reader(
+        io.StringIO("\n".join(lines)), delimiter=separator, quoting=quoting, strict=True
+    )
+    try:
+        header, *rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
+    except csv.Error as error:
+        raise ValueError(
+            f"line {first_line + reader.line_num} cannot be split ({error}); separate with tabs"
+        ) from None
+    for row in rows:
+        if any(row[len(header) :]):
+            raise ValueError(
+                f"the row {row[: len(header) + 1]} has more cells than the header; put quotes "
+                "around a cell that holds the separator"
+            )
+    if len(header) > 1:  # tables pasted together repeat their header
+        rows = [row for row in rows if row != header]
+    return Table(header, rows)
