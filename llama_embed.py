@@ -408,3 +408,19 @@ def embed(
         if layer in layers:
             states[layer] = [x[rows].cpu() for x, rows in zip(streams, last_tokens, strict=True)]
     return states
+
+
+def mean_embeddings(words: Sequence[str], model: str | Path) -> Tensor:
+    """Beyond §2.5: (words, D), the mean layer-0 state of each word's tokens, as after a space.
+
+    Unlike the last token alone, this tells apart words that end alike.
+    """
+    model = str(model)
+    config = read_config(model)
+    tokenizer = _read_tokenizer(model)
+    spaced = [f"the {word}" for word in words]  # tokenizers differ in how they start a text
+    lead = len(tokenizer.encode("the", add_special_tokens=False).ids)
+    encodings = tokenizer.encode_batch(spaced, add_special_tokens=False)
+    ids = [torch.tensor(encoding.ids[lead:] or encoding.ids) for encoding in encodings]
+    states = _Checkpoint(model, config).input_embeddings(ids, "cpu")
+    return torch.stack([x.mean(dim=0) for x in states])
