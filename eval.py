@@ -48,6 +48,10 @@ def core(word: str) -> str:
     return word[letters[0] : end].casefold().replace("’", "'").replace("‘", "'")
 
 
+def ends_sentence(word: str) -> bool:
+    return word.rstrip("\"'”’»)]").endswith((".", "!", "?", "।", "。"))
+
+
 def codes(labels: Any) -> Array:
     """Labels of any kind, or rows of them, as 0, 1, 2, ..."""
     labels = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
@@ -95,15 +99,19 @@ class Trials:
     """The validation trials: all that scoring needs apart from the predictions."""
 
     target: Tensor  # (N, D) unit vectors
-    scale: float  # the factor on cosines
+    scale: Array  # (N,) the factor on cosines, which differs only between folds
     word: Array  # (N,) a number for each core word
     run: Array  # (N,) a number for each run
     by_run: list[Array]  # for each run, the rows that are scored
     frequency_bin: Array  # (N,) an index into BINS
+    # Beyond the paper:
+    fold: Array  # (N,) which model of a cross-validation predicted the trial
+    lengths: Array  # (N,) a number for the shown length, core length and previous word's length
+    text: Array | None  # (N,) for intervals, where people read the same text
     cluster: Array  # (N,) the samples of an interval: groups, or runs if there is only one group
 
 
-def _frequency_bins(word: Array, scored: Array) -> Array:
+def frequency_bins(word: Array, scored: Array) -> Array:
     """§2.8: each trial's bin.
 
     Choice: the bins are thirds of the distinct words, by their count. Words of equal count, such
@@ -118,14 +126,23 @@ def _frequency_bins(word: Array, scored: Array) -> Array:
 
 
 def prepare(
-    target: Any, words: Any, run: Any, scale: float, rng: np.random.Generator, group: Any = None
+    target: Any,
+    words: Any,
+    run: Any,
+    scale: Any,
+    rng: np.random.Generator,
+    group: Any = None,
+    previous: Any = None,
+    fold: Any = None,
 ) -> Trials:
     """§2.8: check the input, and number its words, runs and frequency bins."""
     target = _unit_rows(matrix(target, "target"))
-    check_labels(len(target), words=words, run=run, group=group)
+    n = len(target)
+    check_labels(n, words=words, run=run, group=group, previous=previous, fold=fold)
     if not all(isinstance(word, str) for word in words):
         raise ValueError("words must be text, as shown to the reader")
-    if not 0 < float(scale) < math.inf:
+    scales = np.asarray(scale.detach().cpu() if isinstance(scale, Tensor) else scale, float).ravel()
+    if len(scales) not in (1, n) or not np.all((scales > 0) & (scales < math.inf)):
         raise ValueError(f"scale must be a positive number, not {scale}")
 
     cores = np.array([core(word) for word in words])
@@ -134,16 +151,23 @@ def prepare(
     # The words are numbered at random, because their numbers break ties in rank and in count.
     word = rng.permutation(alphabetical.max() + 1)[alphabetical]
 
-    group = np.zeros(len(target), int) if group is None else codes(group)
-    run = codes(np.column_stack([group, codes(run)]))  # two people's "run 1" are two runs
+    group = np.zeros(n, int) if group is None else codes(group)
+    fold = np.zeros(n, int) if fold is None else codes(fold)
+    run = codes(group * n + codes(run))  # two people's "run 1" are two runs
+    cluster = group if group.max() > 0 else run
+    run = codes(fold * n + run)  # and no pool mixes folds
+    before = words_before(words, run) if previous is None else np.asarray(previous, str)
     return Trials(
         target=target,
-        scale=float(scale),
+        scale=np.broadcast_to(scales, n),
         word=word,
         run=run,
         by_run=[rows[scored[rows]] for rows in rows_by_label(run)],
-        frequency_bin=_frequency_bins(word, scored),
-        cluster=group if group.max() > 0 else run,
+        frequency_bin=frequency_bins(word, scored),
+        fold=fold,
+        lengths=_lengths(words, cores, before),
+        text=_shared_text(words, before, cluster),
+        cluster=cluster,
     )
 
 
@@ -195,7 +219,7 @@ def hits(pred: _Predictions, trials: Trials, pool: Array) -> Array:
     """
     word = codes(trials.word[pool])
     distinct, copy_of = np.unique(pred.source[pool], return_inverse=True)
-    best = top_words(pred.vectors[distinct], trials.target[pool], word, trials.scale)
+    best = top_words(pred.vectors[distinct], trials.target[pool], word, trials.scale[pool[0]])
     best = best[copy_of]  # (P, 10), a row for each trial again
     in_top = np.zeros((len(pool), word.max() + 1), bool)  # (P, V)
     np.put_along_axis(in_top, best, True, axis=1)
@@ -228,9 +252,12 @@ def within_run_pools(trials: Trials) -> list[Array]:
 
 def mixed_pools(trials: Trials, rng: np.random.Generator) -> list[Array]:
     """§2.8: one draw of pools that mix runs. Choice: shuffle, and cut pools of exactly 512."""
-    shuffled = rng.permutation(np.concatenate(trials.by_run))
-    count = max(1, len(shuffled) // POOL)
-    pools = [shuffled[i * POOL : (i + 1) * POOL] for i in range(count)]
+    scored = np.concatenate(trials.by_run)
+    pools = []
+    for fold in range(trials.fold.max() + 1):  # the paper has one; each has a space of its own
+        shuffled = rng.permutation(scored[trials.fold[scored] == fold])
+        count = max(1, len(shuffled) // POOL)
+        pools += [shuffled[i * POOL : (i + 1) * POOL] for i in range(count)]
     return [pool for pool in pools if _distinct_words(trials, pool) > TOP]
 
 
@@ -295,8 +322,9 @@ def overall_and_context(
     overall = retrieve(trials, ((pool, hits(pred, trials, pool)) for pool, _ in draws))
     context = retrieve(trials, ((pool, hits(mates, trials, pool)) for pool, mates in draws))
 
+    runs_in_fold = np.bincount([trials.fold[rows[0]] for rows in rows_by_label(trials.run)])
     for rows in trials.by_run:  # tracking needs a run-mate, and a second passage to tell apart
-        if len(rows) < 2 or len(trials.by_run) < 2:
+        if len(rows) < 2 or runs_in_fold[trials.fold[rows[0]]] < 2:
             context.top10[rows] = math.nan
     return overall, context
 
@@ -306,18 +334,20 @@ def score(
     target: Any,
     words: Any,
     run: Any,
-    scale: float = CLIP_SCALE,
+    scale: Any = CLIP_SCALE,
     seed: int = 0,
     group: Any = None,
     previous: Any = None,
+    fold: Any = None,
 ) -> dict[str, float]:
     """Table S1, then our length-matched gain and no-EEG guess. Gains have 95% intervals.
 
     pred and target are (N, D), numpy or torch, in reading order. words (as shown), run and group
-    are (N,). Where rows were dropped, give `previous`: the word shown before each trial.
+    are (N,). Where rows were dropped, give `previous`: the word shown before each trial. To pool
+    a cross-validation, give each trial's `fold`; `scale` may then be (N,) too.
     """
     rng = np.random.default_rng(seed)
-    trials = prepare(target, words, run, scale, rng, group)
+    trials = prepare(target, words, run, scale, rng, group, previous, fold)
     pools = within_run_hits(pred, trials)
     within = retrieve(trials, pools)
     overall, context = overall_and_context(pred, trials, rng)
@@ -332,7 +362,7 @@ def score(
         trials,
     )
 
-    matched = length_matched(trials, pools, words, previous)
+    matched = length_matched(trials, pools)
     out |= _summary("length_matched", matched, trials)
     out["frequency_only"] = frequency_only(trials)
 
@@ -422,20 +452,75 @@ def mean(x: Array) -> float:
     return float(x.mean()) if len(x) else math.nan
 
 
-def margin(x: Array, unit: Array, weight: Array | None = None) -> float:
-    """Half the width of a 95% t-interval of x's mean, with runs or groups as the samples."""
-    weight = np.ones(len(x)) if weight is None else weight
+def variance_of_mean(x: Array, cluster: Array, text: Array | None = None) -> Array:
+    """Of the mean of each row of x (rows, N), where the trials of a cluster may be alike.
+
+    With `text`, so may trials that show the same words in different clusters. Both are numbers.
+    """
+    deviation = x - x.mean(axis=1, keepdims=True)
+
+    def by(label: Array) -> Array:
+        label = codes(label)
+        n = label.max() + 1
+        totals = np.array([np.bincount(label, weights=row) for row in deviation])
+        return (
+            n / (n - 1) * (totals**2).sum(axis=1) / x.shape[1] ** 2 if n > 1 else np.nan * x[:, 0]
+        )
+
+    if text is None:
+        return by(cluster)
+    by_cluster = by(cluster)
+    by_text = by(text)
+    counted_twice = by(cluster * (text.max() + 1) + text)
+    return np.max([by_cluster + by_text - counted_twice, by_cluster, by_text], axis=0)
+
+
+def margin(x: Array, unit: Array, weight: Array, more_variance: float = 0, folds: int = 1) -> float:
+    """Half the width of a 95% t-interval of x's weighted mean, with `unit`s as the samples.
+
+    Folds are not independent, since each trains on the others. Pooling them doubles the variance.
+    """
     scored = ~np.isnan(x) & (weight > 0)
-    x = x[scored]
-    unit = unit[scored]
-    weight = weight[scored]
-    n = len(np.unique(unit))
+    n = len(np.unique(unit[scored]))
     if n < 2:
         return math.nan
-    deviation = weight * (x - np.average(x, weights=weight))
-    by_unit = np.bincount(unit, weights=deviation)
-    standard_error = math.sqrt(n / (n - 1) * (by_unit @ by_unit)) / weight.sum()
-    return float(stdtrit(n - 1, 0.975) * standard_error)
+    weight = weight[scored] / weight[scored].mean()
+    deviation = weight * (x[scored] - np.average(x[scored], weights=weight))
+    variance = variance_of_mean(deviation[None], unit[scored])[0] + more_variance
+    return float(stdtrit(n - 1, 0.975) * math.sqrt(variance * min(folds, 2)))
+
+
+def _shared_text(words: Any, before: Array, cluster: Array) -> Array | None:
+    """(N,) a number for each pair of a word and the one before, if clusters read the same text.
+
+    They do if a twentieth of all five-word phrases recur in another cluster; in prose few do.
+    """
+    numbers: dict[str, int] = {}
+    word = [numbers.setdefault(shown, len(numbers)) for shown in words]
+    first_reader: dict[tuple, int] = {}
+    phrases = zip(*(word[k:] for k in range(5)), strict=False)
+    readers = zip(phrases, cluster.tolist(), strict=False)
+    recurring = sum(first_reader.setdefault(phrase, own) != own for phrase, own in readers)
+    if recurring < len(word) / 20:
+        return None
+    return codes(before) * len(numbers) + np.array(word)
+
+
+def _text_variance(gain: Array, trials: Trials) -> float:
+    """What the variance of the mean gain grows by, where people read the same text."""
+    scored = ~np.isnan(gain)
+    if trials.text is None or len(np.unique(trials.cluster[scored])) < 2:
+        return 0.0
+    x = gain[None, scored]
+    cluster = trials.cluster[scored]
+    more = variance_of_mean(x, cluster, trials.text[scored]) - variance_of_mean(x, cluster)
+    return float(np.nan_to_num(more[0]))
+
+
+def _margin(gain: Array, trials: Trials) -> float:
+    weight = np.ones(len(gain))
+    folds = trials.fold.max() + 1
+    return margin(gain, trials.cluster, weight, _text_variance(gain, trials), folds)
 
 
 def with_interval(name: str, value: float, half: float) -> dict[str, float]:
@@ -444,10 +529,10 @@ def with_interval(name: str, value: float, half: float) -> dict[str, float]:
 
 def _summary(name: str, gain: Array, trials: Trials) -> dict[str, float]:
     """The mean of a within-run gain (N,), in all and in each frequency bin, with intervals."""
-    out = with_interval(name, mean(gain), margin(gain, trials.cluster))
+    out = with_interval(name, mean(gain), _margin(gain, trials))
     for b, label in enumerate(BINS):
         in_bin = np.where(trials.frequency_bin == b, gain, math.nan)
-        out |= with_interval(f"{name}_{label}", mean(in_bin), margin(in_bin, trials.cluster))
+        out |= with_interval(f"{name}_{label}", mean(in_bin), _margin(in_bin, trials))
     return out
 
 
@@ -459,7 +544,7 @@ def _mixed_summary(name: str, gain: Array, spillover: Array, trials: Trials) -> 
     is how much its prediction raised everyone's chance. The interval charges that to the run that
     made the prediction. It sums to zero in a pool but not in a bin, so bins have no interval.
     """
-    out = with_interval(name, mean(gain), margin(gain - spillover, trials.cluster))
+    out = with_interval(name, mean(gain), _margin(gain - spillover, trials))
     for b, label in enumerate(BINS):
         out[f"{name}_{label}"] = mean(gain[trials.frequency_bin == b])
     return out
@@ -468,23 +553,24 @@ def _mixed_summary(name: str, gain: Array, spillover: Array, trials: Trials) -> 
 # Beyond the paper: what length and frequency alone would earn
 
 
-def _lengths(trials: Trials, words: Any, previous: Any) -> Array:
-    """(N,) a number for each combination of shown length, core length and the length before."""
-    check_labels(len(words), previous=previous)
-    shown = np.array([len(word) for word in words])
-    stripped = np.array([len(core(word)) for word in words])
-    if previous is not None:
-        before = np.array([len(word) for word in previous])
-    else:  # the row above stands in for the previous word
-        before = np.zeros(len(words), int)
-        for rows in rows_by_label(trials.run):
-            before[rows[1:]] = shown[rows[:-1]]
-    return codes(np.column_stack([shown, stripped, before]))
+def words_before(words: Any, run: Array) -> Array:
+    """(N,) the word in the row above, which stands in for the one shown before."""
+    shown = np.asarray(words, str)
+    before = np.full_like(shown, "")
+    for rows in rows_by_label(run):
+        before[rows[1:]] = shown[rows[:-1]]
+    return before
 
 
-def length_matched(trials: Trials, pools: list[PoolHits], words: Any, previous: Any) -> Array:
+def _lengths(*texts: Array) -> Array:
+    """(N,) a number for each combination of the lengths of several (N,) texts."""
+    lengths = [np.char.str_len(np.asarray(text, str)) for text in texts]
+    return np.ravel_multi_index(lengths, [length.max() + 1 for length in lengths])
+
+
+def length_matched(trials: Trials, pools: list[PoolHits]) -> Array:
     """(N,) the within-run gain over a null that permutes only among trials of like lengths."""
-    lengths = _lengths(trials, words, previous)
+    lengths = trials.lengths
     gain = np.full(len(lengths), math.nan)
     for pool, hit in pools:
         alike = lengths[pool][:, None] == lengths[pool]  # (P, P)
@@ -510,6 +596,7 @@ class ByRun(TypedDict):
     unit: list[int]  # each run's `Trials.cluster`
     within_run: list[float]
     length_matched: list[float]
+    text_variance: float  # of the mean within-run gain, from people who read the same text
 
 
 class EpochScores(TypedDict):
@@ -528,11 +615,17 @@ def score_by_run(
     previous: Any = None,
 ) -> EpochScores:
     """The part of `score` that each epoch needs: the within-run gain, in all and for each run."""
-    trials = prepare(target, words, run, scale, np.random.default_rng(seed), group)
+    trials = prepare(target, words, run, scale, np.random.default_rng(seed), group, previous)
     pools = within_run_hits(pred, trials)
     gain = retrieve(trials, pools).gain
-    matched = length_matched(trials, pools, words, previous)
-    runs = ByRun(trials=[], unit=[], within_run=[], length_matched=[])
+    matched = length_matched(trials, pools)
+    runs = ByRun(
+        trials=[],
+        unit=[],
+        within_run=[],
+        length_matched=[],
+        text_variance=_text_variance(gain, trials),
+    )
     for rows in rows_by_label(trials.run):
         scored = rows[~np.isnan(gain[rows])]
         runs["trials"].append(len(scored))
@@ -583,9 +676,9 @@ def selection_free(history: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     """The means of `cross_select` over trials, with intervals."""
     n_trials = np.array(history[0]["runs"]["trials"])
     unit = np.array(history[0]["runs"]["unit"])
+    text_variance = np.mean([entry["runs"].get("text_variance", 0) for entry in history])
     out: dict[str, float] = {}
     for name, gain in cross_select(history).items():
-        out |= with_interval(
-            name, float(np.average(gain, weights=n_trials)), margin(gain, unit, n_trials)
-        )
+        half = margin(gain, unit, n_trials, float(text_variance))
+        out |= with_interval(name, float(np.average(gain, weights=n_trials)), half)
     return out

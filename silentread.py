@@ -14,6 +14,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from difflib import SequenceMatcher
 from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple, TypedDict, cast
@@ -86,7 +87,7 @@ class Config:
 
     # The split
     hold_out: str = _setting("text", "§2.7 what is unseen in validation", among=("text", "group"))
-    fold: int = _setting(1, "§2.7 which fifth validates", within=(1, FOLDS))
+    fold: int = _setting(1, "§2.7 which fifth validates; `fit` also takes all", within=(1, FOLDS))
     isi_s: float | None = _setting(None, "§2.10 keep only runs with this inter-stimulus interval")
     train_fraction: float = _setting(1.0, "§2.7 share of training runs kept", within=(0.001, 1))
 
@@ -133,10 +134,11 @@ class Run:
     isi_s: float | None = None
     group: str | None = None  # a person or a session
     name: str = "a run"
+    items: Sequence[str] | None = None  # (L,) what each word is part of, such as a sentence
     reasons: Sequence[str] | None = None  # (L,) from `reject`: why each word is excluded, or ""
 
     def __post_init__(self) -> None:
-        for key in ("onsets", "targets", "offsets", "excluded"):
+        for key in ("onsets", "targets", "offsets", "excluded", "items"):
             values = getattr(self, key)
             if values is not None and len(values) != len(self.words):
                 raise ValueError(f"{self.name}: {len(self.words)} words but {len(values)} {key}")
@@ -440,31 +442,48 @@ def _letters(word: str) -> str:
     return "".join(c for c in word if unicodedata.category(c)[0] in "LMN")
 
 
-def _ten_grams(run: Run) -> set[tuple[str, ...]]:
-    """§2.7. Choice: punctuation and case do not count, so that they cannot hide a repeat."""
-    words = [word for word in map(_letters, run.words) if word]
-    return {tuple(words[i : i + 10]) for i in range(max(1, len(words) - 9))}
+def _phrases(words: Sequence[str], length: int) -> set[tuple[str, ...]]:
+    """Every `length` consecutive words. A shorter text is one phrase."""
+    return {tuple(words[i : i + length]) for i in range(max(1, len(words) - length + 1))}
 
 
-def text_clusters(runs: Sequence[Run]) -> list[int]:
-    """§2.7: a label for each run, shared by all the runs that a chain of 10-grams links.
+def _is_copy(a: Sequence[str], b: Sequence[str]) -> bool:
+    """Whether half the words of the shorter text stand in the other too, in the same order."""
+    in_order = sum(block.size for block in SequenceMatcher(None, a, b, False).get_matching_blocks())
+    return in_order >= min(len(a), len(b)) / 2
 
-    Choice: S3's overlap threshold is a single 10-gram.
+
+def linked_texts(texts: Sequence[Sequence[str]]) -> list[int]:
+    """§2.7: a label for each text, shared by all the texts that a chain of links joins.
+
+    Choice: one 10-gram in common is a link, whatever its punctuation and case. So is being a copy:
+    two copies that have each lost their rejected rows may have no whole 10-gram left in common.
     """
-    cluster = np.arange(len(runs))
-    first_run_with: dict[tuple[str, ...], int] = {}
-    for i, run in enumerate(runs):
-        linked = set()  # the first run to have each of this run's 10-grams, which may be itself
-        for gram in _ten_grams(run):
-            linked.add(first_run_with.setdefault(gram, i))
-        cluster[np.isin(cluster, cluster[list(linked)])] = i  # their clusters merge into this one
+    texts = [[word for word in map(_letters, text) if word] for text in texts]
+    cluster = np.arange(len(texts))
+    first_with: dict[tuple[str, ...], int] = {}  # for each phrase, the first text that has it
+    for i, words in enumerate(texts):
+        linked = {first_with.setdefault(phrase, i) for phrase in _phrases(words, 10)}
+        if len(words) > 3:  # a copy is sought in the texts that share the most 3-grams
+            shared = Counter(first_with.setdefault(phrase, i) for phrase in _phrases(words, 3))
+            for other, count in shared.most_common(4):
+                enough = count >= max(3, min(len(words), len(texts[other])) / 25)
+                if other not in linked and other != i and enough and _is_copy(words, texts[other]):
+                    linked.add(other)
+        if linked != {i}:  # their clusters merge into this one
+            cluster[np.isin(cluster, cluster[list(linked)])] = i
     return cluster.tolist()
 
 
+def text_clusters(runs: Sequence[Run]) -> list[int]:
+    """§2.7: a label for each run, such that runs with different labels share no text."""
+    return linked_texts([run.words for run in runs])
+
+
 def shares_text(train: Sequence[Run], val: Sequence[Run]) -> bool:
-    """§2.7: whether any 10-gram is on both sides."""
-    held_out = set().union(*map(_ten_grams, val))
-    return any(held_out & _ten_grams(run) for run in train)
+    """§2.7: whether any text is on both sides."""
+    cluster = text_clusters([*train, *val])
+    return not set(cluster[: len(train)]).isdisjoint(cluster[len(train) :])
 
 
 def assign_folds(labels: Sequence[Hashable]) -> list[list[int]]:
@@ -473,26 +492,31 @@ def assign_folds(labels: Sequence[Hashable]) -> list[list[int]]:
     Choice: from the commonest label down, each goes to the emptiest fold, whatever the seed. The
     folds are returned by how near they come to a fifth, so fold 1 is the best one.
     """
-    size = Counter(labels)
-    distinct = list(size)
+    members: dict[Hashable, list[int]] = {}
+    for i, label in enumerate(labels):
+        members.setdefault(label, []).append(i)
+    distinct = list(members)
     shuffled = [distinct[i] for i in np.random.default_rng(0).permutation(len(distinct))]
     folds: list[list[int]] = [[] for _ in range(FOLDS)]
-    for label in sorted(shuffled, key=lambda label: -size[label]):
+    for label in sorted(shuffled, key=lambda label: -len(members[label])):
         smallest = min(folds, key=len)
-        smallest.extend(i for i, own in enumerate(labels) if own == label)
+        smallest.extend(members[label])
     return sorted(folds, key=lambda fold: (not fold, abs(FOLDS * len(fold) - len(labels))))
 
 
+def split_labels(runs: Sequence[Run], config: Config) -> Sequence[Hashable]:
+    """§2.7: runs with one label stay on one side: they share text, or else a group."""
+    if config.hold_out == "text":
+        return text_clusters(runs)
+    for run in runs:
+        if run.group is None:
+            raise ValueError(f"{run.name}: holding out groups needs a group column")
+    return [run.group for run in runs]
+
+
 def _held_out(runs: Sequence[Run], config: Config) -> set[int]:
-    """§2.7: the runs that validate. They share no text with the others, or else no group."""
-    labels: Sequence[Hashable]
-    if config.hold_out == "group":
-        labels = [run.group for run in runs]
-        if None in labels:
-            name = runs[labels.index(None)].name
-            raise ValueError(f"{name}: holding out groups needs a group column")
-    else:
-        labels = text_clusters(runs)
+    """§2.7: the runs that validate."""
+    labels = split_labels(runs, config)
     held = set(assign_folds(labels)[config.fold - 1])
     if not 0 < len(held) <= len(runs) / 2:
         raise ValueError(
@@ -521,23 +545,28 @@ def _isi_subset(runs: list[Run], config: Config) -> list[Run]:
     return subset
 
 
-def split(runs: Sequence[Run], config: Config) -> tuple[list[Run], list[Run]]:
-    """§2.7: training and validation runs. The ISI subset and the fraction come after the split."""
-    held = _held_out(runs, config)
-    train = _isi_subset([run for i, run in enumerate(runs) if i not in held], config)
-    val = _isi_subset([run for i, run in enumerate(runs) if i in held], config)
+def subsets(train: list[Run], val: list[Run], config: Config) -> tuple[list[Run], list[Run]]:
+    """§2.10: both sides' runs with the chosen ISI, and then a fraction of the training runs."""
+    train = _isi_subset(train, config)
+    val = _isi_subset(val, config)
+    # One order serves every fraction, so that a larger one holds all the runs of a smaller one.
+    order = np.random.default_rng(config.seed).permutation(len(train))
+    count = max(1, round(config.train_fraction * len(train)))
+    return [train[i] for i in sorted(order[:count])], val
 
+
+def split(runs: Sequence[Run], config: Config) -> tuple[list[Run], list[Run]]:
+    """§2.7: training and validation runs. The `subsets` are taken after the split."""
+    held = _held_out(runs, config)
+    train = [run for i, run in enumerate(runs) if i not in held]
+    val = [run for i, run in enumerate(runs) if i in held]
     knows_context = config.layer > 0 or config.transformer
     if config.hold_out == "group" and knows_context and shares_text(train, val):
         raise ValueError(
             "the held-out groups read the training text, which contextual targets or the "
             "transformer could memorise; use layer 0 with no transformer, or hold out text"
         )
-
-    # One order serves every fraction, so that a larger one holds all the runs of a smaller one.
-    order = np.random.default_rng(config.seed).permutation(len(train))
-    count = max(1, round(config.train_fraction * len(train)))
-    return [train[i] for i in sorted(order[:count])], val
+    return subsets(train, val, config)
 
 
 # §2.6 Training

@@ -26,10 +26,9 @@ def load(place: str | Path, preset: str = "quick", **options: Any) -> list[Run]:
 
 def fit(data: str | Path, out: str | Path, preset: str | None = None, **options: Any) -> Any:
     """Train and score one decoder in the folder `out`. Returns the dict that result.json holds."""
-    from study.decoders import network
-    from study.decoders.jobs import make_job
+    from study.decoders import pooling
 
-    result, _ = network.run(make_job(data, preset, **options), Path(out))
+    result, _ = pooling.fit(data, Path(out), preset=preset, **options)
     return result.as_json()
 
 
@@ -53,10 +52,20 @@ def audit(
     run: Any,
     group: Any = None,
     scale: float | None = None,
-    previous: Any = None,
+    **more: Any,
 ) -> Any:
-    """Score any decoder's predictions against the controls. Returns what `audit --json` prints."""
-    from study.evidence import audit
+    """Score any decoder's predictions against the controls. Returns what `audit --json` prints.
 
-    predictions = audit.Predictions(pred, target, words, run, group, scale, previous)
-    return audit.audit(predictions).as_json()
+    `more` may be any other array of predictions.npz, such as `previous` or `fold`.
+    """
+    from study.evidence import audit, predictions
+
+    given = predictions.Predictions(pred, target, words, run, group, scale, **more)
+    return audit.audit(given.checked()).as_json()
+
+
+def analyse(data: str | Path, out: str | Path, **options: Any) -> Any:
+    """Cross-validate the linear decoder, and report in `out`. Returns what analysis.json holds."""
+    from study import analysis
+
+    return analysis.analyse(data, Path(out), **options).as_json()

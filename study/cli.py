@@ -29,7 +29,7 @@ ALLOCATOR = ":".join(
 # Flags that several commands have. One that is not given is left out of the options.
 
 
-def add_reading_flags(parser: Parser) -> None:
+def add_reading_flags(parser: Parser, cache: bool = True) -> None:
     add = parser.add_argument_group("reading the files").add_argument
     add("--word-column", metavar="NAME", help="the column that holds the words (default: word)")
     add("--where", action="append", metavar="COLUMN=VALUE", help="keep only such rows")
@@ -41,8 +41,10 @@ def add_reading_flags(parser: Parser) -> None:
         help="which markers are words: a trigger value or an annotation's text, as check lists "
         "them; repeat it for several, or give none to trust an onset column alone",
     )
+    add("--item-column", metavar="NAME", help="what must stay on one side of the split")
     add("--word-prefix", metavar="TEXT", help="take the words from annotations that start so")
-    add("--cache", type=Path, help="where caches go (default: your cache folder)")
+    where = "where caches go (default: your cache folder)"
+    add("--cache", type=Path, help=where if cache else argparse.SUPPRESS)
 
 
 def add_device_flags(parser: Parser) -> None:
@@ -76,31 +78,53 @@ def seconds_or_both(value: str) -> float | None:
     return None if value == "both" else float(value)
 
 
-def add_setting_flags(parser: Parser, without: Collection[str] = (), levels: bool = False) -> None:
-    """--preset, and a flag for each Config field. With `levels`, each flag collects a list."""
+def fold_or_all(value: str) -> int | str:
+    return value if value == "all" else int(value)
+
+
+def settings_without(*names: str) -> list[str]:
+    from silentread import Config
+
+    return [setting.name for setting in fields(Config) if setting.name not in names]
+
+
+def add_setting_flags(
+    parser: Parser,
+    names: Collection[str],
+    presets: Sequence[str] = ("paper", "quick"),
+    levels: bool = False,
+    listed: Collection[str] | None = None,
+) -> None:
+    """A flag for each of these Config fields. With `levels`, each flag collects a list.
+
+    --help shows those that are `listed`, or else all.
+    """
     from silentread import Config
     from study.decoders.jobs import PRESETS
     from study.decoders.results import in_words
 
     add = parser.add_argument_group("settings").add_argument
-    add(
-        "--preset",
-        choices=tuple(PRESETS),
-        default=None,
-        help="the paper's model with Llama-3.1-8B (the default on your data), or a narrow one "
-        "with SmolLM2-135M (the default on the simulator)",
-    )
+    if len(presets) > 1:
+        add(
+            "--preset",
+            choices=presets,
+            default=None,
+            help="the paper's model with Llama-3.1-8B (the default on your data), or a narrow one "
+            "with SmolLM2-135M (the default on the simulator)",
+        )
     for setting in fields(Config):
         name = setting.name
-        if name in without:
+        if name not in names:
             continue
         flag = name.replace("_", "-")
-        paper = in_words(getattr(PRESETS["paper"], name))
-        quick = in_words(getattr(PRESETS["quick"], name))
-        default = paper if paper == quick else f"{paper}; quick: {quick}"
+        defaults = dict.fromkeys(in_words(getattr(PRESETS[preset], name)) for preset in presets)
+        default = "; quick: ".join(defaults)
         if name == "mains_hz":
             default = "50, or 60 if the data hum there"
         help = f"{setting.metadata.get('help', '')} (default: {default})"
+        opposite = "the opposite"
+        if listed is not None and name not in listed:
+            help = opposite = argparse.SUPPRESS
         action = "append" if levels else "store"
         if isinstance(setting.default, bool):
             add(f"--{flag}", dest=name, action=f"{action}_const", const=True, help=help)
@@ -109,12 +133,16 @@ def add_setting_flags(parser: Parser, without: Collection[str] = (), levels: boo
                 dest=name,
                 action=f"{action}_const",
                 const=False,
-                help="the opposite",
+                help=opposite,
             )
         elif setting.metadata.get("among"):
             add(f"--{flag}", action=action, choices=setting.metadata["among"], help=help)
         else:
-            special: dict[str, Any] = {"channels": str, "isi_s": seconds_or_both}
+            special: dict[str, Any] = {
+                "channels": str,
+                "isi_s": seconds_or_both,
+                "fold": fold_or_all,
+            }
             parse = special.get(name, type(setting.default))
             add(f"--{flag}", action=action, type=parse, metavar="X", help=help)
 
@@ -130,7 +158,7 @@ def reproduce_flags(parser: Parser) -> None:
     add_out_flag(parser)
     add_reading_flags(parser)
     add_device_flags(parser)
-    add_setting_flags(parser, without=("layer", "transformer"))  # it fits all four cells
+    add_setting_flags(parser, settings_without("layer", "transformer"))  # it fits all four cells
 
 
 def reproduce(**options: Any) -> int:
@@ -160,10 +188,17 @@ def simulate(data: Path, runs: int, signal: str, prose: Path | None, seed: int) 
     print(f"Wrote {runs} simulated runs (signal: {signal}) to {printable(data)}")
 
 
+CHECKED = (  # the settings that decide the trials and the split
+    *("rate_hz", "mains_hz", "zero_phase", "latency_s", "reference"),
+    *("channels", "lock", "window_s", "shift_s", "baseline", "reject_uv"),
+    *("layer", "transformer", "hold_out", "fold", "isi_s", "train_fraction"),
+)
+
+
 def check_flags(parser: Parser) -> None:
     parser.add_argument("data", type=Path, help="a data folder, or one recording")
-    add_reading_flags(parser)
-    add_setting_flags(parser)
+    add_reading_flags(parser, cache=False)
+    add_setting_flags(parser, settings_without(), listed=CHECKED)  # fit's flags do no harm here
 
 
 def check(data: Path, **options: Any) -> int:
@@ -175,20 +210,36 @@ def check(data: Path, **options: Any) -> int:
     return check(job.data, job.config, detect_mains)
 
 
+def analyse_flags(parser: Parser) -> None:
+    from study.analysis import SETTINGS
+
+    parser.add_argument("data", type=Path, help="a data folder")
+    parser.add_argument("--out", type=Path, required=True, help="a new folder for the answer")
+    add_reading_flags(parser)
+    add_setting_flags(parser, SETTINGS, presets=["quick"])
+
+
+def analyse(data: Path, out: Path, **options: Any) -> None:
+    from study import analysis
+    from study.report import answer
+
+    print(answer.for_terminal(analysis.analyse(data, out, **options)))
+    print(f"\nThe report, its tables and its figures are in {printable(out / 'report.md')}")
+
+
 def fit_flags(parser: Parser) -> None:
     parser.add_argument("data", type=Path, help="a data folder")
     add_out_flag(parser)
     add_reading_flags(parser)
     add_device_flags(parser)
-    add_setting_flags(parser)
+    add_setting_flags(parser, settings_without())
 
 
 def fit(data: Path, out: Path, **options: Any) -> None:
-    from study.decoders import network
-    from study.decoders.jobs import make_job
+    from study.decoders import pooling
     from study.report.summary import describe_fit
 
-    result, is_new = network.run(make_job(data, **options), out)
+    result, is_new = pooling.fit(data, out, **options)
     print(describe_fit(result, is_new, out))
 
 
@@ -220,19 +271,25 @@ def decode(**options: Any) -> None:
 def audit_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("predictions", type=Path, help="an npz file with pred, target, words and run")
+    add("other", type=Path, nargs="?", default=None, help="a second decoder's, on the same trials")
     add("--json", dest="as_json", action="store_true", help="print every score as JSON")
 
 
-def audit(predictions: Path, as_json: bool = False) -> None:
-    from study.evidence.audit import Predictions, audit
-    from study.evidence.describe import describe
+def audit(predictions: Path, other: Path | None, as_json: bool = False) -> None:
+    from study.evidence import audit, describe
+    from study.evidence.predictions import Predictions
 
-    with text.naming(predictions):
-        found = audit(Predictions.load(predictions))
-    if as_json:
-        print(store.to_json(found.as_json()), end="")
+    first = Predictions.load(predictions)
+    if other:
+        comparison = audit.compare(first, Predictions.load(other))
+        record = comparison.as_json()
+        page = describe.describe_comparison(comparison, str(predictions), str(other))
     else:
-        print(describe(found.scores, found.verdict, found.simulated, found.notes))
+        with text.naming(predictions):
+            found = audit.audit(first)
+        record = found.as_json()
+        page = describe.describe_audit(found)
+    print(store.to_json(record).strip() if as_json else page)
 
 
 def sweep_flags(parser: Parser) -> None:
@@ -245,7 +302,7 @@ def sweep_flags(parser: Parser) -> None:
     add("--keep-models", action="store_true", help="keep each new fit's model and predictions")
     add_reading_flags(parser)
     add_device_flags(parser)
-    add_setting_flags(parser, levels=True)
+    add_setting_flags(parser, settings_without(), levels=True)
 
 
 def sweep(
@@ -308,6 +365,9 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "reproduce": Command(reproduce, reproduce_flags, "run the paper's analyses, and report"),
+    "analyse": Command(
+        analyse, analyse_flags, "are words decodable in your study: in whom, when and where?"
+    ),
     "simulate": Command(simulate, simulate_flags, "write a data folder of simulated runs"),
     "check": Command(check, check_flags, "list the problems of a data folder or one recording"),
     "fit": Command(fit, fit_flags, "train and score one decoder"),

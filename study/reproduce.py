@@ -98,7 +98,7 @@ def reproduce(
     todo = list(sweeps.unfinished(cells | others, out).values())
     if todo:
         print(f"{len(todo)} fits to do: {sweeps.estimate(todo)}.", flush=True)
-        todo[0].runs()  # bad data get one line, not one for each fit
+        todo[0].sides()  # bad data get one line, not one for each fit
 
     results, failed = sweeps.run_all(cells, out, keep_models=True)
     if results:

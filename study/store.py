@@ -29,7 +29,7 @@ ROOT = Path(__file__).parent.parent
 METHOD_FILES = ("dsi24.py", "llama_embed.py", "silentread.py", "eval.py")
 SOURCE_AT_START = {
     path: path.read_bytes()
-    for path in [*(ROOT / name for name in METHOD_FILES), *ROOT.glob("study/*/*.py")]
+    for path in [*(ROOT / name for name in METHOD_FILES), *ROOT.glob("study/**/*.py")]
 }
 
 
@@ -107,6 +107,24 @@ def whole(path: Path) -> Iterator[Path]:
     finally:
         shutil.rmtree(partial, ignore_errors=True)
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """`whole`, for a folder that is new or empty. An empty one stays: a shell may be in it."""
+    if not path.exists():
+        with whole(path) as partial:
+            partial.mkdir()
+            yield partial
+        return
+    partial = path / f".{uuid.uuid4().hex[:8]}-partial"
+    partial.mkdir()
+    try:
+        yield partial
+        for item in partial.iterdir():
+            os.replace(item, path / item.name)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:

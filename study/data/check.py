@@ -12,7 +12,7 @@ from tqdm import tqdm
 import eval as metrics
 from silentread import Array, Config, Run
 from study import text
-from study.data import channels, folder, markers, pairs, prepare
+from study.data import channels, folder, markers, pairs, prepare, splits
 from study.data.folder import Data
 from study.data.pairs import Pair
 from study.data.reading import Reading
@@ -195,7 +195,9 @@ def inspect(data: Data, pair: Pair, config: Config, detect_mains: bool) -> Findi
 
 def describe_split(data: Data, recordings: list[Findings], config: Config) -> str:
     runs = folder.with_groups([(found.person, found.runs) for found in recordings])
-    train, val = data.split(runs, config)
+    with text.naming(data.place):
+        folds = splits.assign(runs, config)
+        train, val = splits.sides(runs, folds, config)
     for run in val:
         scored = [word for word, kept in zip(run.words, run.included, strict=True) if kept]
         if len(set(map(metrics.core, scored))) > metrics.TOP:
@@ -209,7 +211,7 @@ def describe_split(data: Data, recordings: list[Findings], config: Config) -> st
     val_trials = sum(int(run.included.sum()) for run in val)
     return (
         f"Fold {config.fold} trains on {len(train)} runs ({train_trials:,} trials) and validates "
-        f"on {len(val)} ({val_trials:,})."
+        f"on {len(val)} ({val_trials:,}), split by {folds.held_out}."
     )
 
 

@@ -15,7 +15,6 @@ import numpy as np
 from tqdm import tqdm
 
 import dsi24
-import silentread
 from silentread import Array, Config, Run
 from study import store
 from study.data import channels, pairs, prepare
@@ -173,21 +172,3 @@ class Data:
                 tqdm.write(printable(f"{pair.name}: {recording.warning}"), sys.stderr)
         refuse_copies([pair.name for pair in self.pairs], fingerprints)
         return with_groups(by_recording)
-
-    def split(self, runs: list[Run], config: Config) -> tuple[list[Run], list[Run]]:
-        """§2.7. Runs with no trials left go after the split, so that rejection cannot move it."""
-        for run in runs:
-            if run.rate_hz != runs[0].rate_hz:
-                raise ValueError(
-                    f"{run.name} is at {run.rate_hz:g} Hz and {runs[0].name} at "
-                    f"{runs[0].rate_hz:g}; cut epochs keep their rate, so resample them to one"
-                )
-        with naming(self.place):
-            sides = silentread.split(runs, config)
-        train, val = ([run for run in side if run.included.sum() > 1] for side in sides)
-        if not train or not val:
-            raise ValueError(
-                f"{self.place}: a side of fold {config.fold} has only rejected trials; choose "
-                "another --fold, or raise --reject-uv"
-            )
-        return train, val

@@ -73,6 +73,7 @@ class Prepared:
     unusable: dict[str, str]  # why a column of the words file cannot be used
     words: list[str]  # (L,)
     groups: list[str] | None  # (L,)
+    items: list[str] | None  # (L,)
     exclude: Array  # (L,) bool, from the words file
     onset_s: Array  # (L,) NaN where it is unknown, as in the next two
     duration_s: Array
@@ -139,6 +140,8 @@ def _referenced(signal: Signal, names: list[str], reference: str) -> tuple[Array
 
 def prepare(name: str, signal: Signal, words: Words, reading: Reading, config: Config) -> Prepared:
     """§2.4: place the words, filter and resample. Cut epochs count as filtered already."""
+    if reading.item_column and words.item is None:
+        raise ValueError(f"its words come from no table, so it has no {reading.item_column} column")
     onset_s = markers.onsets_s(signal, words, reading.event)
     names = [name for name in signal.sensors if name in config.channels]
     names += [name for name in signal.scalp if name in dsi24.CHANNELS and name not in names]
@@ -173,6 +176,7 @@ def prepare(name: str, signal: Signal, words: Words, reading: Reading, config: C
         unusable=words.unusable,
         words=words.word,
         groups=words.group,
+        items=words.item,
         exclude=words.exclude,
         onset_s=onset_s,
         duration_s=or_unknown(words.duration),
@@ -304,6 +308,7 @@ def cut_runs(recording: Prepared, config: Config) -> list[Run]:
             offsets=None if whole.offsets is None else whole.offsets[rows],
             words=[whole.words[i] for i in rows],
             excluded=~whole.included[rows],
+            items=recording.items and [recording.items[i] for i in rows],
             reasons=[whole.reasons[i] for i in rows],
             isi_s=None if np.isnan(isi_s).all() else float(np.nanmedian(isi_s)),
             group=groups[rows[0]] or None,

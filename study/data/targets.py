@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
 import llama_embed
-from silentread import Run
+from eval import core
+from silentread import Array, Config, Run
 from study import store
 
-CODE = store.code_digest("llama_embed.py")
+CODE = store.code_digest("llama_embed.py", "study/data/targets.py")
 BATCH_RUNS = 32  # embedded together: this bounds memory, however many runs there are
 
 
@@ -24,6 +26,20 @@ def model_digest(llm: str) -> str:
     settings = [store.file_digest(path) for path in sorted(Path(llm).glob("*.json"))]
     shards = [path.stat() for path in sorted(Path(llm).glob("*.safetensors"))]
     return store.digest(settings, [(shard.st_size, shard.st_mtime_ns) for shard in shards])
+
+
+@dataclass(frozen=True, eq=False)
+class TableRows:
+    """table[rows], made only as far as it is indexed."""
+
+    table: Array
+    rows: Array
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Array | slice) -> Array:
+        return self.table[self.rows[index]]
 
 
 @dataclass(frozen=True)
@@ -46,6 +62,27 @@ class Embedder:
                 self._embed(missing, llm, layer)
         states = [store.load(path)[0]["targets"].numpy() for path in paths]
         return [replace(run, targets=x) for run, x in zip(runs, states, strict=True)]
+
+    def with_linear_targets(
+        self, runs: Sequence[Run], every_run: Sequence[Run], config: Config
+    ) -> list[Run]:
+        """The linear decoder's: at layer 0, the mean of each core word's token embeddings.
+
+        One table serves `every_run` of a study, however it is split.
+        """
+        if config.layer > 0:
+            return self.with_targets(runs, config.llm, config.layer)
+        cores = sorted({core(word) for run in every_run for word in run.words})
+        name = store.digest(model_digest(config.llm), cores, CODE)
+        path = self.cache / "targets" / f"{name}.safetensors"
+        if not path.exists():
+            store.save(path, {"targets": llama_embed.mean_embeddings(cores, config.llm)})
+        table = store.load(path)[0]["targets"].numpy()
+        row = {word: i for i, word in enumerate(cores)}
+        return [
+            replace(run, targets=TableRows(table, np.array([row[core(w)] for w in run.words])))
+            for run in runs
+        ]
 
     def _embed(self, texts: dict[Path, Sequence[str]], llm: str, layer: int) -> None:
         paths = list(texts)

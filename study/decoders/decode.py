@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import eval as metrics
@@ -19,8 +20,10 @@ from study.data import markers, pairs, prepare
 from study.data.folder import Data
 from study.data.signals import Signal
 from study.data.tables import read_text
+from study.data.targets import Embedder
 from study.data.words import Words, split_words
-from study.decoders import devices, fast, jobs, models, network
+from study.decoders import devices, fast, jobs, linear, models, network
+from study.decoders.linear import Linear
 from study.text import naming
 
 MAX_CANDIDATES = 100_000
@@ -34,13 +37,8 @@ class Decoded(NamedTuple):
     simulated: bool  # the fit's EEG or the recording's
 
 
-class Candidates(NamedTuple):
-    words: Sequence[str]
-    states: Tensor  # their targets
-
-
-def listed_candidates(path: Path, config: Config) -> Candidates:
-    """A list's distinct words, with the layer-0 target that each has in mid-sentence."""
+def listed_words(path: Path, config: Config) -> list[str]:
+    """A list's distinct words, each as it first stands there."""
     if config.layer:
         raise ValueError(
             f"--words needs a layer-0 fit: layer {config.layer} depends on the text before a word"
@@ -49,11 +47,11 @@ def listed_candidates(path: Path, config: Config) -> Candidates:
     for word in split_words(read_text(path).replace(",", " ").replace(";", " ")):
         first_form.setdefault(metrics.core(word), word)
     first_form.pop("", None)
-    words = list(first_form.values())
-    if not 1 < len(words) <= MAX_CANDIDATES:
-        raise ValueError(f"{path} has {len(words)} distinct words; give 2 to {MAX_CANDIDATES:,}")
-    (states,) = llama_embed.embed([["the", *words]], config.llm, [0])[0]
-    return Candidates(words, states[1:])
+    if not 1 < len(first_form) <= MAX_CANDIDATES:
+        raise ValueError(
+            f"{path} has {len(first_form)} distinct words; give 2 to {MAX_CANDIDATES:,}"
+        )
+    return list(first_form.values())
 
 
 def unknown_words(signal: Signal, data: Data) -> Words:
@@ -85,21 +83,60 @@ def read_runs(data: Data, config: Config, need_words: bool) -> tuple[list[Run], 
     return prepare.cut_runs(recording, config), known, bool(signal.simulated)
 
 
+class Outputs(NamedTuple):
+    """What a decoder makes of a recording, in its shared space."""
+
+    pred: list[Tensor]  # for each run, a unit vector for each trial
+    target: list[Tensor]  # for each run, a unit vector for each candidate
+    scale: float
+
+
 @torch.no_grad()
+def network_outputs(
+    model: Decoder, runs: list[Run], listed: list[str], config: Config, embedder: Embedder
+) -> Outputs:
+    fast.attach(model.to(embedder.device))
+    runs = embedder.with_targets(runs, config.llm, config.layer)
+    states = [torch.as_tensor(run.targets) for run in runs]
+    if listed:  # each word's target is the one that it has in mid-sentence
+        states = [llama_embed.embed([["the", *listed]], config.llm, [0])[0][0][1:]]
+    target = [model.embed_target(x.to(embedder.device)).cpu() for x in states]
+    pred = [
+        silentread.Evaluation(model, [run], config, embedder.dtype).pred.cpu()
+        if run.included.any()
+        else torch.zeros(0, config.dim)
+        for run in runs
+    ]
+    return Outputs(pred, target * len(runs) if listed else target, float(model.scale))
+
+
+def linear_outputs(
+    model: Linear, runs: list[Run], listed: list[str], config: Config, embedder: Embedder
+) -> Outputs:
+    """The recording is centred and scaled by itself, as each person was in training."""
+    features = [linear.binned(run, config) for run in runs]
+    linear.standardise(features, runs, slice(None))
+    if listed:
+        states = [llama_embed.mean_embeddings(list(map(metrics.core, listed)), config.llm)]
+    else:
+        runs = embedder.with_linear_targets(runs, runs, config)
+        states = [torch.as_tensor(run.targets[:]) for run in runs]
+    target = [F.normalize(model.embed_target(y), dim=1) for y in states]
+    pred = [F.normalize(model.predict(x.flatten(1)), dim=1) for x in features]
+    return Outputs(pred, target * len(runs) if listed else target, metrics.CLIP_SCALE)
+
+
 def best_words(
-    model: Decoder, run: Run, config: Config, dtype: torch.dtype, candidates: Candidates
+    run: Run, pred: Tensor, candidates: Sequence[str], target: Tensor, scale: float
 ) -> list[list[str]]:
     """§2.8's ranking, for each word of a run."""
     best: list[list[str]] = [[] for _ in run.words]
-    if not run.included.any():
-        return best
-    out = silentread.Evaluation(model, [run], config, dtype)
-    cores = np.array([metrics.core(word) for word in candidates.words])
-    target = model.embed_target(candidates.states[cores != ""].to(out.device)).cpu()
-    vocabulary, word = np.unique(cores[cores != ""], return_inverse=True)
-    ranked = metrics.top_words(out.pred, target, word, out.scale)
-    for position, numbers in zip(out.position, ranked, strict=True):
-        best[position] = vocabulary[numbers].tolist()
+    if run.included.any():
+        cores = np.array([metrics.core(word) for word in candidates])
+        vocabulary, word = np.unique(cores[cores != ""], return_inverse=True)
+        ranked = metrics.top_words(pred, target[cores != ""], word, scale)
+        for position, numbers in zip(np.flatnonzero(run.included), ranked.tolist(), strict=True):
+            best[position] = vocabulary[numbers].tolist()
     return best
 
 
@@ -122,13 +159,16 @@ def decode(
     if latency_s is not None:
         config = replace(config, latency_s=latency_s)
     data = jobs.make_data(recording, latency_s is not None or config.latency_s != 0, **options)
-    fast.attach(model.to(machine.device))
-    listed = listed_candidates(word_list, config) if word_list else None
-    runs, known, simulated = read_runs(data, config, need_words=listed is None)
+    listed = listed_words(word_list, config) if word_list else []
+    runs, known, simulated = read_runs(data, config, need_words=not listed)
 
+    embedder = jobs.embedder(data, machine)
+    if isinstance(model, Linear):
+        out = linear_outputs(model, runs, listed, config, embedder)
+    else:
+        out = network_outputs(model, runs, listed, config, embedder)
     decoded = Decoded(shown=[], best=[], simulated=simulated_fit or simulated)
-    for run in jobs.embedder(data, machine).with_targets(runs, config.llm, config.layer):
-        candidates = listed or Candidates(run.words, torch.as_tensor(run.targets))
+    for run, pred, target in zip(runs, out.pred, out.target, strict=True):
         decoded.shown.extend(word if known else "" for word in run.words)
-        decoded.best.extend(best_words(model, run, config, machine.dtype, candidates))
+        decoded.best.extend(best_words(run, pred, listed or run.words, target, out.scale))
     return decoded

@@ -10,11 +10,14 @@ from typing import Any
 import dsi24
 from silentread import Config, Run
 from study import store
+from study.data import splits
 from study.data.folder import Data
 from study.data.reading import Reading
 from study.data.targets import Embedder, model_digest
 from study.decoders import devices, training
 from study.decoders.devices import Machine
+from study.decoders.results import Cell
+from study.text import naming
 
 PRESETS = {
     "paper": Config(),
@@ -41,21 +44,35 @@ class Job:
     machine: Machine
     experiment: str = "fit"  # or "sweep1", "sweep2", "sweep3", "impostor"
     study: str | None = None  # for an impostor, the key of the data that it stands beside
+    every_fold: bool = False  # the split must serve all five folds
 
     @property
     def key(self) -> str:
         """Changes with the data, the settings and the code that decides a result."""
         settings = asdict(replace(self.config, llm=model_digest(self.config.llm)))
-        how = self.preset, self.machine.precision, self.experiment, self.study
+        how = self.preset, self.machine.precision, self.experiment, self.study, self.every_fold
         return store.digest(self.data.key, settings, how, training.CODE)
 
-    def runs(self) -> tuple[list[Run], list[Run]]:
+    @property
+    def title(self) -> str:
+        return str(Cell.of(self.config))
+
+    def folds(self, runs: list[Run]) -> splits.Folds:
+        with naming(self.data.place):
+            return splits.assign(runs, self.config, self.every_fold)
+
+    def sides(self) -> training.Sides:
         """Training and validation runs, with targets. Bad data are refused before embedding."""
-        train, val = self.data.split(self.data.runs(self.config), self.config)
-        both = embedder(self.data, self.machine).with_targets(
-            train + val, self.config.llm, self.config.layer
-        )
-        return both[: len(train)], both[len(train) :]
+        config = self.config
+        runs = self.data.runs(config)
+        folds = self.folds(runs)
+        with naming(self.data.place):
+            train, val = splits.sides(runs, folds, config)
+        embed = embedder(self.data, self.machine)
+        both = embed.with_targets(train + val, config.llm, config.layer)
+        linear = embed.with_linear_targets(train + val, runs, config)
+        n = len(train)
+        return training.Sides(both[:n], both[n:], linear[:n], linear[n:], runs, folds.held_out)
 
 
 def embedder(data: Data, machine: Machine) -> Embedder:
@@ -92,6 +109,8 @@ def setting(name: str, value: Any, data: Data, reference: str) -> Any:
         return data.scalp(reference) if sites == ("ALL",) else sites
     if name == "llm":  # a folder's full path, so that a saved fit finds it from anywhere
         return str(Path(value).resolve() if Path(value).is_dir() else value)
+    if name == "fold" and value == "all":
+        raise ValueError("only `fit` takes --fold all")
     if name == "isi_s":
         return None if value in (None, "both") else float(value)
     return float(value) if isinstance(getattr(Config, name), float) else value

@@ -13,13 +13,14 @@ from torch import Tensor
 import silentread
 from silentread import Checkpoint, Config, Decoder, Run
 from study import store
+from study.decoders.linear import Linear
 from study.decoders.results import stored_config
 
 SAME_OUTPUT = 1e-3  # of unit vectors: well above rounding, well below any edit that matters
 
 
 class SavedModel(NamedTuple):
-    model: Decoder
+    model: Decoder | Linear
     config: Config
     simulated: bool  # it learned from simulated EEG
 
@@ -61,9 +62,17 @@ def save_model(path: Path, model: Decoder, config: Config, preset: str, simulate
     )
 
 
+def save_linear(path: Path, decoder: Linear, config: Config, simulated: bool) -> None:
+    store.save(
+        path, decoder._asdict(), decoder="linear", config=asdict(config), simulated=simulated
+    )
+
+
 def load_model(path: Path) -> SavedModel:
     weights, notes = store.load(path)
     config = stored_config(path, notes["config"])
+    if notes.get("decoder") == "linear":
+        return SavedModel(Linear(**weights), config, notes["simulated"])
     if notes["format"] == 1:  # its convolutions were 2-D, with a height of 1
         weights = {name: x.squeeze(2) if x.ndim == 4 else x for name, x in weights.items()}
     try:

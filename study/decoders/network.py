@@ -3,33 +3,33 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
 from tqdm import tqdm
 
+import eval as metrics
 import silentread
-from silentread import Checkpoint, Config, Fit, Run
+from silentread import Checkpoint, Config
 from study import store
 from study.decoders import models, training
 from study.decoders.jobs import Job
-from study.decoders.results import Cell, Result, read_result, write_result
+from study.decoders.results import Result, read_result, write_result
+from study.decoders.training import Sides, Trained
 
 RESULT = "result.json"
 MODEL = "model.safetensors"
 PREDICTIONS = "predictions.npz"
+LINEAR_PREDICTIONS = "linear/predictions.npz"
 CHECKPOINT = "checkpoint.safetensors"
 
 
-def _train(
-    job: Job, train: Sequence[Run], val: Sequence[Run], config: Config, folder: Path, title: str
-) -> Fit:
+def _train(job: Job, sides: Sides, config: Config, folder: Path, title: str) -> Trained:
     """With a progress bar, and a checkpoint after each epoch. It goes on from the last one."""
     checkpoint = folder / CHECKPOINT
     resume = models.load_checkpoint(checkpoint)[1] if checkpoint.exists() else None
-    steps = silentread.steps_per_epoch(len(train), config)
+    steps = silentread.steps_per_epoch(len(sides.train), config)
     done = steps * (len(resume.history) - 1) if resume else 0
     key = job.key
     with tqdm(desc=title, total=steps * config.epochs, initial=done, leave=False) as bar:
@@ -39,35 +39,44 @@ def _train(
             gain = state.history[-1]["within_run"]
             bar.set_postfix_str(f"within-run {gain:.1f} pp", refresh=False)
 
-        return training.train_network(train, val, config, job.machine, resume, on_epoch, bar.update)
+        return training.train_network(sides, config, job.machine, resume, on_epoch, bar.update)
 
 
 def _fit(job: Job, folder: Path, keep_model: bool, title: str) -> Result:
     start = time.perf_counter()
     key = job.key
-    train, val = job.runs()
-    rate_hz = val[0].rate_hz or job.config.rate_hz  # cut epochs keep their own
+    sides = job.sides()
+    rate_hz = sides.val[0].rate_hz or job.config.rate_hz  # cut epochs keep their own
     config = replace(job.config, rate_hz=rate_hz)
-    fit = _train(job, train, val, config, folder, title)
-    scored = training.score_fit(fit, train, val, config, job.machine)
+    trained = _train(job, sides, config, folder, title)
+    scored = training.score_fit(trained, sides, config, job.machine)
+    fit = trained.fit
+    simulated = job.data.simulated
     if keep_model:
-        models.save_model(folder / MODEL, fit.model, config, job.preset, job.data.simulated)
-        replace(scored.predictions, simulated=job.data.simulated).save(folder / PREDICTIONS)
+        models.save_model(folder / MODEL, fit.model, config, job.preset, simulated)
+        replace(scored.predictions, simulated=simulated).save(folder / PREDICTIONS)
+        replace(scored.linear_predictions, simulated=simulated).save(folder / LINEAR_PREDICTIONS)
+
+    train, val = sides.train, sides.val
+    by_group = val if scored.predictions.group is None else sorted(val, key=lambda r: str(r.group))
     return Result(
         scores=scored.scores,
         verdict=scored.verdict,
         linear=scored.linear,
+        linear_verdict=scored.linear_verdict,
+        held_out=sides.held_out,
         format=store.FORMAT,
-        simulated=job.data.simulated,
+        simulated=simulated,
         preset=job.preset,
         experiment=job.experiment,
         title=title,
         config=config,
         epoch=fit.epoch,
-        presented=sum(len(run.words) for run in train + val),
+        presented=sum({run.name: len(run.words) for run in train + val}.values()),
         included=sum(int(run.included.sum()) for run in train + val),
         train_trials=sum(int(run.included.sum()) for run in train),
-        validation_read_training_text=silentread.shares_text(train, val),
+        validation_read_training_text=sides.held_out == "group"
+        and silentread.shares_text(train, val),
         key=key,
         study=job.study or job.data.key,
         code=training.CODE,
@@ -76,8 +85,8 @@ def _fit(job: Job, folder: Path, keep_model: bool, title: str) -> Result:
         device=str(job.machine),
         seconds=time.perf_counter() - start,
         finished=time.time(),
-        validation_runs=scored.validation_runs,
-        selection_free_by_run=scored.selection_free_by_run,
+        validation_runs=[run.name for run in by_group],
+        selection_free_by_run=metrics.cross_select(fit.history[1:])["selection_free"].tolist(),
         history=fit.history,
     )
 
@@ -90,6 +99,13 @@ def _holds_another_fit(folder: Path, key: str) -> bool:
     return (folder / MODEL).exists() or (folder / PREDICTIONS).exists()  # another program's
 
 
+def refuse_to_overwrite(folder: Path) -> None:
+    raise ValueError(
+        f"{folder} holds a fit with other data, settings or code, and fits are never overwritten; "
+        "choose another --out, or delete it"
+    )
+
+
 def run(
     job: Job, folder: Path, keep_model: bool = True, title: str | None = None
 ) -> tuple[Result, bool]:
@@ -97,12 +113,9 @@ def run(
     path = folder / RESULT
     with store.lock(path):
         if _holds_another_fit(folder, job.key):
-            raise ValueError(
-                f"{folder} holds a fit with other data, settings or code, and fits are never "
-                "overwritten; choose another --out, or delete it"
-            )
+            refuse_to_overwrite(folder)
         is_new = not path.exists()
         if is_new:
-            write_result(path, _fit(job, folder, keep_model, title or str(Cell.of(job.config))))
+            write_result(path, _fit(job, folder, keep_model, title or job.title))
         (folder / CHECKPOINT).unlink(missing_ok=True)
     return read_result(path), is_new

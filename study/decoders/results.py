@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from silentread import CHANNELS, Config, Epoch
 from study import store, text
 
 Scores = dict[str, float]  # by the keys of docs/metrics.md; NaN where the data give no value
+OVER_LINEAR = "over_linear_"  # before the keys of the network's ladder less the linear decoder's
 NO_VISUAL = tuple(name for name in CHANNELS if name not in ("O1", "O2", "T5", "T6"))  # §2.10
 
 
@@ -62,7 +63,7 @@ def title(config: Config, base: Config) -> str:
 
 def stored_config(path: Path, settings: Any) -> Config:
     """The Config in a stored file. A setting that is newer than the file has its default."""
-    unknown = set(settings) - {field.name for field in fields(Config)}
+    unknown = set(settings) - {f.name for f in fields(Config)}
     if unknown:
         raise ValueError(f"{path} has the setting {min(unknown)}, which Config no longer has")
     return Config(**settings)
@@ -72,7 +73,7 @@ def stored_config(path: Path, settings: Any) -> Config:
 class Result:
     """One fit. In result.json its `scores` stand at top level, beside the other fields."""
 
-    scores: Scores  # at the selected epoch
+    scores: Scores  # the gains at the selected epoch, and the ladder at the last
     verdict: str
     linear: Scores  # of the linear decoder, on the same trials
     format: int
@@ -97,27 +98,46 @@ class Result:
     validation_runs: list[str]  # in the order of the lists by run, here and in the history
     selection_free_by_run: list[float]
     history: list[Epoch]
+    linear_verdict: str | None = (
+        None  # None in a result that has no ladder; inside `linear` in JSON
+    )
+    held_out: str = "text"  # or "group", "sentence", "item"
+    folds: list[int] = field(default_factory=list)  # those that were pooled, if any
+
+    @property
+    def has_ladder(self) -> bool:
+        """A result in format 1 has none, and its verdict rests on the length-matched gain."""
+        return "dprime" in self.scores
 
     def as_json(self) -> Any:
         """What result.json holds."""
         record = asdict(self)
+        record["linear"]["verdict"] = record.pop("linear_verdict")
         return store.plain(record.pop("scores") | record)
 
 
-def _nan_for_null(scores: Any) -> Scores:
+def read_scores(scores: Any) -> Scores:
     return {key: math.nan if value is None else value for key, value in scores.items()}
 
 
-def read_result(path: Path) -> Result:
+def read_stored(path: Path) -> Any:
+    """The JSON object in a result.json or an analysis.json."""
     try:
         stored = json.loads(path.read_text("utf-8"))
     except ValueError as error:
         raise ValueError(f"{path} is damaged: {error}") from None
     store.check_format(path, stored.get("format") if isinstance(stored, dict) else None)
-    known = {field.name: stored.pop(field.name) for field in fields(Result) if field.name in stored}
+    return stored
+
+
+def read_result(path: Path) -> Result:
+    stored = read_stored(path)
+    known = {f.name: stored.pop(f.name) for f in fields(Result) if f.name in stored}
     known["config"] = stored_config(path, known["config"])
-    known["linear"] = _nan_for_null(known["linear"])
-    return Result(scores=_nan_for_null(stored), **known)
+    known.setdefault("held_out", known["config"].hold_out)
+    known["linear_verdict"] = known["linear"].pop("verdict", None)
+    known["linear"] = read_scores(known["linear"])
+    return Result(scores=read_scores(stored), **known)
 
 
 def write_result(path: Path, result: Result) -> None:
@@ -125,5 +145,7 @@ def write_result(path: Path, result: Result) -> None:
 
 
 def find_results(out: Path) -> dict[Path, Result]:
-    """Every result below `out`, by its folder."""
-    return {path.parent: read_result(path) for path in sorted(out.rglob("result.json"))}
+    """Every result below `out`, by its folder. A pooled result stands for those of its folds."""
+    found = {path.parent: read_result(path) for path in sorted(out.rglob("result.json"))}
+    pooled = {folder / f"fold-{fold}" for folder, fit in found.items() for fold in fit.folds}
+    return {folder: fit for folder, fit in found.items() if folder not in pooled}

@@ -167,7 +167,7 @@ def prepare(jobs: Sequence[Job]) -> None:
         loose = replace(
             job.config, isi_s=None, train_fraction=1.0, lock="onset", shift_s=0.0, baseline=False
         )
-        replace(job, config=loose).runs()
+        replace(job, config=loose).sides()
 
 
 def list_jobs(jobs: Jobs, out: Path) -> None:

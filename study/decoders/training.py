@@ -2,110 +2,158 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 import eval as metrics
 import silentread
-from silentread import Array, Checkpoint, Config, Fit, Run
+from silentread import Checkpoint, Config, Fit, Run
 from study import store
-from study.data import targets
-from study.decoders import fast, linear
+from study.data import splits, targets
+from study.decoders import fast, labels, linear
 from study.decoders.devices import Machine
-from study.decoders.results import Scores
-from study.evidence.audit import Predictions
-from study.evidence.verdict import fit_verdict
+from study.decoders.results import OVER_LINEAR, Scores
+from study.evidence import audit, verdict
+from study.evidence.predictions import Predictions
 
 # All that decides a result, once the runs are made. The data's own key names the code before that.
 CODE = store.digest(
     targets.CODE,
+    splits.CODE,
     store.code_digest(
         "silentread.py",
         "eval.py",
-        "study/evidence/verdict.py",
-        *(f"study/decoders/{name}.py" for name in ("fast", "linear", "training")),
+        *(f"study/evidence/{name}.py" for name in ("ladder", "verdict", "audit", "predictions")),
+        *(f"study/decoders/{name}.py" for name in ("fast", "labels", "linear", "training")),
+        without=("_notes",),
     ),
 )
 
 
-def previous_words(val: Sequence[Run]) -> list[str]:
-    """The word shown before each trial, whether or not that one is a trial."""
-    return [
-        run.words[i - 1] if i else "" for run in val for i in np.flatnonzero(run.included).tolist()
-    ]
+class Sides(NamedTuple):
+    """One fold's runs, with targets."""
+
+    train: list[Run]
+    val: list[Run]
+    linear_train: list[Run]  # the same, with the linear decoder's targets
+    linear_val: list[Run]
+    every_run: list[Run]  # of the folder, before the split
+    held_out: str
 
 
-def groups(val: Sequence[Run]) -> Array | None:
-    """A number for each trial's group, if every run has one."""
-    if any(run.group is None for run in val):
-        return None
-    trials_per_run = [run.included.sum() for run in val]
-    return metrics.codes([run.group for run in val]).repeat(trials_per_run)
+class Trained(NamedTuple):
+    fit: Fit  # at the selected epoch
+    last: dict[str, Tensor]  # the last epoch's weights
+
+
+def _labels(sides: Sides, config: Config) -> Predictions:
+    """The validation trials' labels, with no predictions yet."""
+    words = sum(len(run.words) for run in sides.val)
+    nothing = np.zeros((words, 0))
+    return labels.labelled(nothing, nothing, sides.val, sides.every_run, config)
 
 
 def train_network(
-    train: Sequence[Run],
-    val: Sequence[Run],
+    sides: Sides,
     config: Config,
     machine: Machine,
     resume: Checkpoint | None,
     on_epoch: Callable[[Checkpoint], object],
     on_step: Callable[[], object],
-) -> Fit:
-    score = partial(
-        metrics.score_by_run, seed=config.seed, group=groups(val), previous=previous_words(val)
-    )
-    return silentread.fit(
-        train,
-        val,
+) -> Trained:
+    known = _labels(sides, config)
+    last = dict(resume.last) if resume else {}
+
+    def after_epoch(state: Checkpoint) -> None:
+        last.update(state.last)
+        on_epoch(state)
+
+    fit = silentread.fit(
+        sides.train,
+        sides.val,
         config,
-        score,
+        partial(metrics.score_by_run, seed=config.seed, group=known.group, previous=known.previous),
         device=machine.device,
         dtype=machine.dtype,
         speed_up=fast.attach,
         resume=resume,
-        on_epoch=on_epoch,
+        on_epoch=after_epoch,
         on_step=on_step,
+    )
+    return Trained(fit, last)
+
+
+@torch.no_grad()
+def _network_predictions(
+    trained: Trained, best: silentread.Evaluation, sides: Sides, config: Config, machine: Machine
+) -> Predictions:
+    """The gains' are the selected epoch's. The ladder's are the last, which nobody chose."""
+    model = trained.fit.model
+    last = best
+    if trained.fit.epoch != config.epochs:
+        with torch.random.fork_rng([]):
+            model = silentread.Decoder(config, model.target_projection.in_features)
+        model.to(machine.device).load_state_dict(trained.last)
+        fast.attach(model)
+        last = silentread.Evaluation(model, sides.val, config, machine.dtype)
+    states = (torch.as_tensor(run.targets).float().to(machine.device) for run in sides.val)
+    return replace(
+        _labels(sides, config),
+        pred=best.pred.cpu().numpy(),
+        target=best.target.cpu().numpy(),
+        scale=best.scale,
+        last_pred=last.pred.cpu().numpy(),
+        masked_pred=last.leave_one_out().cpu().numpy() if config.transformer else None,
+        shown_target=torch.cat([model.embed_target(x).cpu() for x in states]).numpy(),
     )
 
 
 @dataclass(frozen=True)
 class Scored:
     predictions: Predictions
+    linear_predictions: Predictions
     scores: Scores
-    verdict: str
     linear: Scores
-    validation_runs: list[str]  # in the order of the lists by run
-    selection_free_by_run: list[float]
+    verdict: str
+    linear_verdict: str
 
 
-def score_fit(
-    fit: Fit, train: Sequence[Run], val: Sequence[Run], config: Config, machine: Machine
-) -> Scored:
-    """§2.8 and §2.9 at the selected epoch, and our controls."""
-    out = silentread.Evaluation(fit.model, val, config, machine.dtype)
-    group = groups(val)
-    previous = previous_words(val)
-    trials = out.target, out.words, out.run, out.scale, config.seed, group
-    scores = metrics.score(out.pred, *trials, previous)
-    scores |= metrics.probes(out.predict, *trials, out.position, out.leave_one_out())
-    scores |= metrics.selection_free(fit.history[1:])
-
-    pred, target = linear.cca(train, val, config, machine.device)
-    linear_scores = metrics.score(
-        pred, target, out.words, out.run, seed=config.seed, group=group, previous=previous
-    )
-    by_group = val if group is None else sorted(val, key=lambda run: str(run.group))
+def score_both(network: Predictions, baseline: Predictions, seed: int) -> Scored:
+    """The gains, the ladder and the verdict of each decoder, and the network's lead."""
+    network_terms = audit.pooled_terms(network)
+    linear_terms = audit.pooled_terms(baseline)
+    scores = audit.gains(network, seed) | audit.ladder_scores(network_terms)
+    scores |= audit.by_frequency(network, seed)
+    linear_scores = audit.gains(baseline, seed) | audit.ladder_scores(linear_terms)
+    lead = audit.difference(network_terms[0], linear_terms[0])
+    scores |= {OVER_LINEAR + key: value for key, value in lead.items()}
     return Scored(
-        predictions=Predictions(
-            out.pred, out.target, out.words, out.run, group, out.scale, previous
-        ),
+        predictions=network,
+        linear_predictions=baseline,
         scores=scores,
-        verdict=fit_verdict(scores),
         linear=linear_scores,
-        validation_runs=[run.name for run in by_group],
-        selection_free_by_run=metrics.cross_select(fit.history[1:])["selection_free"].tolist(),
+        verdict=verdict.verdict(scores),
+        linear_verdict=verdict.verdict(linear_scores),
     )
+
+
+def score_fit(trained: Trained, sides: Sides, config: Config, machine: Machine) -> Scored:
+    """`score_both`, and §2.9's probes and the selection-free gains of the network."""
+    best = silentread.Evaluation(trained.fit.model, sides.val, config, machine.dtype)
+    network = _network_predictions(trained, best, sides, config, machine)
+    pred, target = linear.fit_and_predict(
+        sides.linear_train, sides.linear_val, config, machine.device
+    )
+    baseline = labels.labelled(pred, target, sides.val, sides.every_run, config)
+    scored = score_both(network, baseline, config.seed)
+
+    trials = best.target, best.words, best.run, best.scale, config.seed, network.group
+    probes = metrics.probes(best.predict, *trials, best.position, best.leave_one_out())
+    selection_free = metrics.selection_free(trained.fit.history[1:])
+    return replace(scored, scores=scored.scores | probes | selection_free)

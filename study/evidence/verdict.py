@@ -4,25 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from study.evidence.ladder import RUNGS, rungs_shown
 
-def _shown(scores: Mapping[str, float], *keys: str) -> bool:
-    return all(scores[f"{key}_low"] > 0 for key in keys)
-
-
-def _without_words(scores: Mapping[str, float]) -> str:
-    return "passage" if _shown(scores, "overall", "context_tracking") else "nothing"
+VERDICTS = ("nothing", "passage", "context", "length", "word")  # from the weakest claim up
+OWN = "own_"  # before the keys of the ladder of what a trial's own EEG adds to a sequence model
 
 
 def verdict(scores: Mapping[str, float]) -> str:
-    """One of word, length, passage and nothing, from `eval.score`."""
-    if not _shown(scores, "within_run"):
-        return _without_words(scores)
-    return "word" if _shown(scores, "length_matched") else "length"
-
-
-def fit_verdict(scores: Mapping[str, float]) -> str:
-    """A fit is judged selection-free, less what position earns, and needs the trial's own EEG."""
-    if not _shown(scores, "selection_free_position_corrected", "current_trial_exact"):
-        return _without_words(scores)
-    beyond_length = _shown(scores, "selection_free_length_matched_position_corrected")
-    return "word" if beyond_length else "length"
+    """From the ladder and, where that shows nothing, from the paper's gains in mixed pools."""
+    shown = rungs_shown(scores)
+    if shown and OWN + RUNGS[0] in scores:  # earlier words' EEG can predict a word by context
+        own = {key.removeprefix(OWN): x for key, x in scores.items() if key.startswith(OWN)}
+        shown = max(1, min(shown, rungs_shown(own)))
+    if "dprime_beyond_length" in RUNGS[:shown]:
+        return "word"
+    if "dprime_beyond_neighbours" in RUNGS[:shown]:
+        return "length"
+    if shown:
+        return "context"
+    tracks_passage = all(scores.get(f"{key}_low", 0) > 0 for key in ("overall", "context_tracking"))
+    return "passage" if tracks_passage else "nothing"

@@ -27,6 +27,7 @@ LABELS = {
     "frequent": "frequent words",
 }
 VERDICTS = {
+    "context": "only context",
     "word": "beyond length",
     "length": "only length",
     "passage": "only the passage",
