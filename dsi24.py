@@ -194,6 +194,7 @@ _FEWEST_MATCHED = 10  # words that the best alignment must match, in a run that 
 _SHARE_MATCHED = 0.8  # and its share of the words or of the pulses, whichever are fewer
 _NEARLY_AS_GOOD = 0.8  # a rival that matches this share of what the best does is a doubt
 _OTHER_PULSES = 1 / 3  # and so is one that matches this share with pulses that the best leaves
+_ROUNDING_S = 0.003  # the typical error that whole samples can give an alignment
 
 
 class _Pulses:
@@ -302,19 +303,25 @@ def _alignments(heard: _Pulses, shown_s: Array) -> list[_Alignment]:
     return lines
 
 
-def _casts_doubt(rival: _Alignment, best: _Alignment) -> bool:
+def _typical_error_s(heard: _Pulses, line: _Alignment) -> float:
+    matched = line.pulse >= 0
+    return float(np.abs(heard.time_s[line.pulse] - line.expected_s)[matched].mean())
+
+
+def _casts_doubt(heard: _Pulses, rival: _Alignment, best: _Alignment) -> bool:
     """Whether a second alignment could be the true one.
 
     A regular rhythm always fits nearly as well when shifted by a word. That alone is no doubt if
-    the shift explains fewer pulses, and none that the best leaves over.
+    the shift explains fewer pulses, no more closely, and none that the best leaves over.
     """
     matched = rival.pulse >= 0
     if (rival.pulse == best.pulse)[matched].sum() >= rival.matches / 2:
         return False  # it is the same alignment
     other_pulses = len(np.setdiff1d(rival.pulse[matched], best.pulse))
-    if other_pulses == 0:
-        return rival.matches == best.matches
     nearly_as_good = rival.matches >= _NEARLY_AS_GOOD * best.matches
+    if other_pulses == 0:
+        is_closer = 2 * _typical_error_s(heard, rival) + _ROUNDING_S < _typical_error_s(heard, best)
+        return rival.matches == best.matches or (nearly_as_good and is_closer)
     return nearly_as_good or other_pulses >= max(_FEWEST_PAIRS, _OTHER_PULSES * best.matches)
 
 
@@ -341,14 +348,15 @@ def match(pulse_s: Array, shown_s: Array, tolerance_s: float = TOLERANCE_S) -> t
     if min(n_words, n_pulses) < _FEWEST_PAIRS:
         raise NoMatch(f"cannot match {n_words} words to {n_pulses} pulses by time: too few")
 
-    best, *rivals = _alignments(_Pulses(pulse_s, tolerance_s), shown_s)
+    heard = _Pulses(pulse_s, tolerance_s)
+    best, *rivals = _alignments(heard, shown_s)
     if best.matches < max(min(n_words, _FEWEST_MATCHED), _SHARE_MATCHED * min(n_words, n_pulses)):
         raise NoMatch(
             f"cannot match {n_words} words to {n_pulses} pulses by time: at best {best.matches} "
             "fit; are both from the same run?"
         )
     for rival in rivals:
-        if _casts_doubt(rival, best):
+        if _casts_doubt(heard, rival, best):
             raise Ambiguous(
                 f"cannot match {n_words} words to {n_pulses} pulses by time: two alignments fit, "
                 f"{abs(np.median(rival.expected_s - best.expected_s)):.2f} s apart, with "

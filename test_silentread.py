@@ -30,7 +30,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from torch import nn
 
@@ -423,8 +423,10 @@ void DSI_Headset_Connect(void *h, const char *port) {
   mine(h); file = fopen(getenv("SAMPLES"), "rb");
   if (strcmp(port, "COM4")) error = "Failed to open COM port";
 }
+#ifndef VERSION_1_13
 int DSI_Headset_GetFeatureAvailability(void *h, const char *name) { return !is("locked"); }
 void DSI_Headset_ConfigureADC(void *h, unsigned r, unsigned f) { if (!is("locked")) rate = r; }
+#endif
 double DSI_Headset_GetSamplingRate(void *h) { return rate; }
 void DSI_Headset_ChooseChannels(void *h, const char *names, const char *reference, int swap) {
   const char *all = "Fp1,Fp2,F3,F4,F7,F8,Fz,C3,C4,Cz,T3,T4,T5,T6,P3,P4,O1,O2,A1,A2,TRG";
@@ -446,13 +448,17 @@ void DSI_Headset_Idle(void *h, double seconds) {
 """
 
 
-@pytest.fixture(scope="session")
-def libdsi(tmp_path_factory):
+def compile_stand_in(folder, *flags):
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
-    source = write(tmp_path_factory.mktemp("dsi") / "dsi.c", [STAND_IN])
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", source.with_suffix(".so"), source], check=True)
-    return source.with_suffix(".so")
+    source = write(folder / "dsi.c", [STAND_IN])
+    subprocess.run(["cc", "-shared", "-fPIC", *flags, "-o", folder / "dsi.so", source], check=True)
+    return folder / "dsi.so"
+
+
+@pytest.fixture(scope="session")
+def libdsi(tmp_path_factory):
+    return compile_stand_in(tmp_path_factory.mktemp("dsi"))
 
 
 @pytest.fixture
@@ -487,6 +493,19 @@ def test_a_recording_keeps_its_gaps_and_survives_a_lost_link(
     np.testing.assert_array_equal(got.lost, ~kept)
     np.testing.assert_array_equal(got.trigger[kept], trigger[kept])
     np.testing.assert_allclose(got.eeg[:, kept], eeg[:, kept], atol=1e-9)
+
+
+def test_libdsi_1_13_streams_at_the_headsets_own_rate(tmp_path, headset):
+    headset(noise(1000), 300)
+    rate_hz, rows = next(dsi24.stream("COM4", compile_stand_in(tmp_path, "-DVERSION_1_13")))
+    assert rate_hz == 300
+    assert rows.shape[1] == 22
+
+
+def test_libdsi_1_13_cannot_give_another_rate(tmp_path, headset):
+    headset(noise(1000), 300)
+    library = compile_stand_in(tmp_path, "-DVERSION_1_13")
+    assert refused("too old", next, dsi24.stream("COM4", library, rate=600))
 
 
 def test_a_recording_is_never_overwritten(tmp_path):
@@ -589,9 +608,32 @@ def test_impossible_rates_and_shapes_are_refused(function, arguments, cause):
 # §2.4 Triggers
 
 
+def trigger_line(*stretches):
+    """From (level, samples) pairs, with 40 samples of rest before, between and after them."""
+    rest = np.zeros(40, int)
+    parts = [np.repeat(levels, widths) for levels, widths in stretches]
+    return np.concatenate([rest, *(np.r_[part, rest] for part in parts)])
+
+
 def test_pulses_survive_glitches():
-    line = [0, 0, 1, 0, 0, 0, 2, 2, 0, 2, 2, 0, 0, 1, 1, 0, 0, 8, 8, 8]
-    assert dsi24.pulses(np.array(line)).tolist() == [6, 17]
+    holed = [2, 0, 2], [10, 1, 19]
+    line = trigger_line((2, 30), (2, 1), holed, (2, 30), (8, 2), *[(2, 30)] * 7)
+    assert dsi24.pulses(line).tolist() == [40, 151, 221, *range(333, 800, 70)]
+
+
+def test_pulses_that_are_all_short_are_no_glitches():
+    line = trigger_line((1, 2), (1, 3), (1, 1), (1, 2))
+    assert dsi24.pulses(line).tolist() == [40, 82, 125, 166]
+
+
+def test_a_change_of_level_is_an_onset_with_its_code():
+    found = dsi24.events(trigger_line(([5, 2, 7], [20, 20, 20])))
+    assert found.onset.tolist() == [40, 60, 80]
+    assert found.code.tolist() == [5, 2, 7]
+
+
+def test_a_line_that_is_high_as_the_recording_starts_has_no_onset_there():
+    assert dsi24.pulses(trigger_line((1, 30), (1, 30))[60:]).tolist() == [50]
 
 
 @real
@@ -623,6 +665,7 @@ def test_matching_by_time_never_mislabels(words, seed, drift, zero_s, missed, sp
 
 
 REGULAR_S = 0.5 * np.arange(200)
+NEARLY_REGULAR_S = REGULAR_S + np.random.default_rng(0).integers(2, size=200) / 60  # late frames
 
 
 @pytest.mark.parametrize(
@@ -630,7 +673,13 @@ REGULAR_S = 0.5 * np.arange(200)
     [
         (presentation(600, 1), presentation(600, 2), "same run"),
         (REGULAR_S[1:], REGULAR_S, "so regular"),
-        (0.5 * np.arange(3000), REGULAR_S, "too many alignments"),
+        (0.5 * np.arange(3000), REGULAR_S, "two alignments fit"),
+        (
+            np.sort(np.r_[presentation(99), presentation(99) - 0.2]),
+            presentation(99),
+            "other events",
+        ),
+        (np.r_[NEARLY_REGULAR_S[1:], 100], NEARLY_REGULAR_S, "two alignments fit"),
         (REGULAR_S[:2], REGULAR_S, "200 words to 2 pulses by time: too few"),
     ],
 )
@@ -844,7 +893,7 @@ def test_llamas_own_config_gives_the_frequencies_of_transformers():
 
 
 @settings(max_examples=300)
-@given(st.text(max_size=8) | st.text("aŻß9_’'.“ -", max_size=6))
+@given(st.text(max_size=8) | st.text("aŻß9_’'.“ -कि\u0301", max_size=6))
 def test_both_files_find_the_same_core(word):
     end = llama_embed.core_end(word)
     core = metrics.core(word)
@@ -853,6 +902,39 @@ def test_both_files_find_the_same_core(word):
         assert metrics.core(word[:end]) != core
     else:
         assert end == len(word) - 1
+
+
+@pytest.mark.parametrize("words", [["का", "की।", "के"], ["ไม่", "ไม้"], ["مِن", "مِنَ", "مِنْ،"]])
+def test_words_that_differ_in_a_last_combining_mark_have_their_own_targets(llama, words):
+    (states,) = llama_embed.embed([words], llama, [0])[0]
+    assert len(states.unique(dim=0)) == len(words)
+
+
+def resaved(llama, folder, rename):
+    """The model in one file, with its weights under other names."""
+    weights = {}
+    for shard in llama.glob("*.safetensors"):
+        weights |= {rename(name): weight for name, weight in load_file(shard).items()}
+    shutil.copytree(llama, folder, ignore=shutil.ignore_patterns("model*"))
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def as_head(name):
+    return name.replace("model.embed_tokens", "lm_head")
+
+
+@pytest.mark.parametrize("rename", [lambda name: name.removeprefix("model."), as_head])
+def test_a_checkpoint_may_lack_its_prefix_or_hold_only_the_tied_head(llama, tmp_path, rename):
+    got = llama_embed.embed([AWKWARD], resaved(llama, tmp_path / "model", rename))
+    torch.testing.assert_close(got, llama_embed.embed([AWKWARD], llama))
+
+
+def test_a_head_that_is_not_tied_is_not_taken_for_the_embeddings(llama, tmp_path):
+    folder = resaved(llama, tmp_path / "model", as_head)
+    config = json.loads((llama / "config.json").read_text())
+    write(folder / "config.json", [json.dumps(config | {"tie_word_embeddings": False})])
+    assert refused("no file for model.embed_tokens", llama_embed.embed, [AWKWARD], folder)
 
 
 def test_only_the_shards_that_a_layer_needs_are_downloaded(llama, monkeypatch):
@@ -914,8 +996,12 @@ def test_unsupported_and_incomplete_configs_are_refused(llama, tmp_path, change,
         ("tokenizer.json", b"{}", "tokenizer.json is damaged"),
         ("model.safetensors.index.json", b"", "index.json is damaged"),
         ("model.safetensors.index.json", b"{}", "no weight_map"),
-        ("model.safetensors.index.json", b'{"weight_map": {}}', "no file for model.embed_tokens"),
-        ("model-00002-of-00007.safetensors", b"half", "cannot read model.layers.0"),
+        (
+            "model.safetensors.index.json",
+            b'{"weight_map": {"a": "b"}}',
+            "no file for model.embed_tokens",
+        ),
+        ("model-00002-of-00007.safetensors", b"half", "cannot read the weights in .*00002"),
     ],
 )
 def test_a_damaged_model_file_is_named(llama, tmp_path, name, content, cause):
@@ -1004,7 +1090,7 @@ def test_a_hook_on_every_layer_of_the_encoder_fires_in_training():
                 layer.register_forward_hook(note)
 
     fit_tiny(planted(), replace(TINY, epochs=1), speed_up=attach)
-    assert len(leaves) == 7 * 4 + 1 + 9  # the blocks, the query and the head
+    assert len(leaves) == 7 * 4 + 2 + 9  # the blocks, the two poolings and the head
     assert fired == leaves
 
 
@@ -1437,6 +1523,11 @@ def rotation_gains(pred, target, words, pool):
     ],
 )
 def test_a_core_word_has_no_case_and_no_outer_punctuation(word, core):
+    assert metrics.core(word) == core
+
+
+@pytest.mark.parametrize("word, core", [("हैं।", "हैं"), ("“ไม่”", "ไม่"), ("Cafe\u0301,", "café")])
+def test_a_core_word_keeps_its_combining_marks(word, core):
     assert metrics.core(word) == core
 
 

@@ -17,11 +17,15 @@ from silentread import Array
 from study.text import extra
 
 TRIGGER = r"TRG.*|.*TRIG.*|STI[\s_]?\d*|STIM.*|STATUS|MARKERS?|MARK|MKR.*|EVENTS?|DIN\d*|TTL.*"
-EYE = r".*(EOG|EYE|GAZE|PUPIL|CANTH).*|[LR]OC\b.*|[LIS]O[12Z]|[HV]E[OM].?|[LR][HV]E.*|[HV]E[LRUD]?"
-BODY = r".*(ECG|EKG|EMG|PPG|PLETH|PULSE|HEART|RESP|GSR|EDA|TEMP|SPO2|CHIN).*|HR"
-COMMON_MODE = r"CM[SF]?\b.*|DRL|GND|GROUND|REF.*|COMMON.*"
+EYE = (
+    r".*(EOG|EYE|GAZE|PUPIL|CANTH).*|[LR]OC\b.*|[LIS]O[12Z]?|[HV]E[OM].?|[LR][HV]E.*"
+    r"|[HV]E[LRUD]?|[LR](HZ|LE)"
+)
+BODY = r".*(ECG|EKG|EMG|PPG|PLET|PULSE|HEART|RESP|GSR|EDA|TEMP|SPO2|CHIN).*|HR"
+COMMON_MODE = r"CM[SF]?\b.*|DRL|GND|GROUND|V?REF.*|.* REFERENCE|COMMON.*"
 SPARE = (
-    r"X[1-3]\b.*|(EXG|EXT|AUX|BIP|ERG|ANA|MISC|DC|ACC|GYR|PHOTO|DIODE|AUDIO|MIC|COUNT|BATT|TIME).*"
+    r"X[1-3]\b.*|EX\d|[XYZ]_DIR|.*AUX.*|MIC(\W?\d*|RO.*)"
+    r"|(EXG|EXT|BIP|ERG|ANA|MISC|DC|ACC|GYR|PHOT|DIODE|AUDIO|COUNT|SAMPLE|BATT|TIME).*"
 )
 NOT_SCALP = re.compile("|".join((TRIGGER, EYE, BODY, COMMON_MODE, SPARE)), re.I)
 TEN_FIVE = re.compile(
@@ -29,6 +33,8 @@ TEN_FIVE = re.compile(
     r"(Z|\d\d?H?)",
     re.I,
 )
+NUMBERED = re.compile(r"[A-Z]{0,3}[ _]?\d+[A-Z]{0,2}", re.I)  # as in E17, B32 and 3LB
+FEWEST_TEN_FIVE = 4  # such names, to take it that they are the montage
 HEAD_RADIUS_M = 0.095
 
 
@@ -44,12 +50,15 @@ def ear_clips(names: Collection[str]) -> list[str]:
 def scalp(names: Sequence[str]) -> list[str]:
     """Of the channels that a file types as EEG, those whose names do not say otherwise.
 
-    In a montage that is mostly named by the 10-5 system, any other name is some other input.
+    In a montage that is named by the 10-5 system, and not numbered, any other name is some other
+    input.
     """
     ears = ear_clips(names)
     kept = [name for name in names if name not in ears and not NOT_SCALP.fullmatch(name)]
     standard = [name for name in kept if TEN_FIVE.fullmatch(name)]
-    return standard if len(standard) > len(kept) / 2 else kept
+    numbered = [name for name in kept if NUMBERED.fullmatch(name) and name not in standard]
+    is_enough = len(standard) >= FEWEST_TEN_FIVE or len(standard) > len(kept) / 2
+    return standard if is_enough and len(standard) > len(numbered) else kept
 
 
 def named_reference(reference: str) -> list[str]:

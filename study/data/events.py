@@ -15,9 +15,13 @@ from silentread import Array
 from study import text
 
 LONGEST_GLITCH_S = 0.01
+LONGEST_DIP_S = 0.04  # a mostly high line that drops for less than this may be inverted
+PORT_BITS = 0xFF  # of a parallel port
 MOST_ONSETS_HZ = 20  # a trigger line that signals more often than this is floating
 FEWEST_SPELLED = 5  # distinct one-word annotations, to take it that annotations spell out text
 LISTED_CODES = 12
+BAD = "bad|comment/bad(_| boundary)"  # how an annotation starts if it marks a stretch as lost
+BREAK = "edge|boundary|(comment/)?(bad|edge) boundary|new segment"  # and if it marks a pause
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,16 +69,28 @@ def _comparable(code: str) -> str:
     return re.sub(r"\s|\.0+$", "", code).casefold()
 
 
+def _codes_named(name: str, codes: set[str]) -> set[str]:
+    """The code itself, or failing that ever looser readings of it."""
+    wanted = _comparable(name)
+    loose = {code: _comparable(code) for code in codes}
+    return (
+        codes & {name}
+        or {code for code in codes if loose[code] == wanted}
+        or {code for code in codes if f"/{wanted}/" in f"/{loose[code]}/"}
+        or {code for code in codes if loose[code] == f"stimulus/s{wanted}"}  # BrainVision's value
+    )
+
+
 def have_code(codes: Array, chosen: Sequence[str]) -> Array:
-    """Which `codes` --event picks. Failing the whole code, a part between slashes will do."""
-    distinct = {code: _comparable(code) for code in set(codes.tolist())}
-    picked = set()
-    for wanted in map(_comparable, chosen):
-        exact = {code for code, whole in distinct.items() if whole == wanted}
-        picked |= exact or {
-            code for code, whole in distinct.items() if f"/{wanted}/" in f"/{whole}/"
-        }
+    """Which `codes` --event picks."""
+    distinct = set(codes.tolist())
+    picked = {code for name in chosen for code in _codes_named(name, distinct)}
     return np.array([code in picked for code in codes.tolist()], bool)
+
+
+def is_none(chosen: Sequence[str]) -> bool:
+    """--event none: the markers are not to be looked at."""
+    return [name.casefold() for name in chosen] == ["none"]
 
 
 # Trigger lines
@@ -87,39 +103,69 @@ class Line(NamedTuple):
     markers: Markers
     glitch_s: Array
     floating: bool = False  # it holds only noise, and gives no markers
-    rests_high: bool = False  # so a change to 0 is an onset, if the user confirms it
+    rests_high: bool = False  # so either edge may be the onset, and the user must say which
 
 
-def _levels(x: Array) -> Array | None:
-    """A line's whole-number levels. An analogue one is high or low, and None if it is neither."""
+def _high_or_low(x: Array) -> Array | None:
+    """An analogue line, such as a photodiode's, as 1 and 0. None if it is often in between."""
+    share = (x - x.min()) / (np.ptp(x) or 1)
+    high = np.count_nonzero(share >= 0.75)
+    low = np.count_nonzero(share <= 0.25)
+    in_between = len(x) - high - low
+    return (share > 0.5).astype(np.int64) if in_between <= min(high, low) / 2 else None
+
+
+def _levels(x: Array, rate: float) -> Array | None:
+    """A line's whole-number levels, or None if it holds only noise."""
     if not np.isfinite(x).all():
         return None
-    digital = np.mean(x[1:] != x[:-1]) < 0.2
-    if digital or np.abs(x - np.round(x)).max() < 0.25:
-        return np.round(x).astype(np.int64)
-    share = (x - x.min()) / np.ptp(x)
-    in_between = np.mean((share > 0.25) & (share < 0.75))
-    return (share > 0.5).astype(np.int64) if in_between < 0.05 else None
+    readings = []
+    whole = np.round(x).astype(np.int64)
+    is_stepped = np.mean(x[1:] != x[:-1]) < 0.2
+    is_whole = np.abs(x - whole).max() < 0.25
+    if (is_stepped or is_whole) and (whole.any() or not x.any()):
+        readings += [whole, whole & PORT_BITS]  # the inputs above the port's may float
+    readings.append(_high_or_low(x))
+    most_changes = 2 * MOST_ONSETS_HZ * len(x) / rate + 10
+    for level in readings:
+        if level is not None and np.count_nonzero(np.diff(level)) <= most_changes:
+            return level
+    return None
+
+
+def _rests_high(level: Array, rest: int, rate: float) -> bool:
+    """Whether the line stays at `rest` between pulses, and not only while a word is shown."""
+    at_rest = level == rest
+    if rest == 0 or at_rest.mean() <= 0.5:
+        return False
+    changes = np.flatnonzero(np.diff(at_rest))
+    if at_rest[0] or at_rest[-1]:
+        return True
+    dips_s = (changes[2::2] - changes[1:-1:2]) / rate
+    return len(dips_s) > 0 and bool(np.median(dips_s) <= LONGEST_DIP_S)
 
 
 def read_line(name: str, x: Array, rate: float) -> Line:
-    level = _levels(np.asarray(x, float))
-    if level is None or np.count_nonzero(np.diff(level)) > 2 * MOST_ONSETS_HZ * len(x) / rate + 10:
+    level = _levels(np.asarray(x, float), rate)
+    if level is None:
         return Line(name, Markers(), np.zeros(0), floating=True)
 
-    rest = int(np.median(level))
     always_set = np.bitwise_and.reduce(level)
-    if rest != always_set:  # held codes may all be odd, so only bits above the port's eight go
-        always_set &= ~0xFF
+    if np.median(level) != always_set:  # held codes may all be odd, so the port's own bits stay
+        always_set &= ~PORT_BITS
     level = level & ~always_set
-    rest &= ~int(always_set)
+    rest = int(np.median(level))
 
-    rests_high = rest != 0 and level[0] == level[-1] == rest and np.mean(level == rest) > 0.5
-    flip = rest if rests_high else 0
-    found = dsi24.events(level ^ flip, max(2, round(LONGEST_GLITCH_S * rate)))
-    codes = [str(code) for code in (found.code ^ flip).tolist()]
-    markers = Markers.of(found.onset / rate, codes)
-    return Line(name, markers, found.glitch / rate, rests_high=bool(rests_high))
+    longest_glitch = max(2, round(LONGEST_GLITCH_S * rate))
+    onset, code, glitch = dsi24.events(level, longest_glitch)
+    rests_high = _rests_high(level, rest, rate)
+    if rests_high:
+        away = dsi24.events(level ^ rest, longest_glitch)
+        onset = np.concatenate([away.onset, onset[code == rest]])
+        code = np.concatenate([away.code ^ rest, code[code == rest]])
+        glitch = away.glitch
+    markers = Markers.of(onset / rate, [str(value) for value in code.tolist()])
+    return Line(name, markers, glitch / rate, rests_high=rests_high)
 
 
 # Annotations
@@ -136,6 +182,10 @@ def is_plainly_a_mark(description: str) -> bool:
     return re.match(r"(?i)(bad|edge)(_| boundary)", description) is not None
 
 
+def may_be_a_mark(description: str) -> bool:
+    return re.match(f"{BAD}|{BREAK}", description, re.I) is not None
+
+
 def _spelled_words(notes: Markers) -> Array:
     """Where annotations spell out a text, those that are its words, "badly" and "edge" too."""
     texts = notes.code.tolist()
@@ -144,7 +194,8 @@ def _spelled_words(notes: Markers) -> Array:
         return np.zeros(len(notes), bool)
     capitals = np.array([note.isupper() for note in texts])
     usual_case = ~capitals | (capitals[one_word].mean() > 0.5)
-    usual_length = notes.duration_s <= 2 * np.median(notes.duration_s[one_word]) + 0.01
+    duration_s = np.nan_to_num(notes.duration_s)
+    usual_length = duration_s <= 2 * np.median(duration_s[one_word]) + 0.01
     return one_word & usual_case & usual_length
 
 
@@ -155,8 +206,8 @@ def sort_annotations(notes: Markers, eeglab: bool = False) -> Annotations:
         return np.array([bool(re.match(pattern, note, re.I)) for note in notes.code.tolist()], bool)
 
     is_word = _spelled_words(notes)
-    bad = starting("bad|comment/bad_") & ~is_word
-    breaks = starting("edge|boundary|bad boundary|new segment") & ~is_word
+    bad = starting(BAD) & ~is_word
+    breaks = starting(BREAK) & ~is_word
     if eeglab:
         breaks |= notes.code == "boundary"
     return Annotations(notes[~bad & ~breaks], notes[bad], notes[breaks])

@@ -128,7 +128,13 @@ class Data:
     def scalp(self, reference: str) -> tuple[str, ...]:
         """--channels all: the first recording's scalp EEG, less a reference that is named."""
         named = channels.named_reference(reference)
-        return tuple(name for name in pairs.read_signal(self.pairs[0]).scalp if name not in named)
+        signal = pairs.read_signal(self.pairs[0])
+        if not signal.scalp:
+            raise ValueError(
+                f"{self.pairs[0].name} has {', '.join(signal.sensors)}, and none of those is "
+                "plainly scalp EEG; name those to use with --channels"
+            )
+        return tuple(name for name in signal.scalp if name not in named)
 
     def check_recording(self, recording: Prepared) -> None:
         if bool(recording.simulated) != self.simulated:

@@ -167,6 +167,17 @@ def _with_annotations(signal: Signal, raw: Any, suffix: str) -> Signal:
     return replace(signal, annotations=found.markers).with_lost(found.bad, found.breaks.time_s)
 
 
+def _with_mne_line(signal: Signal, name: str, line: Array, is_bdf: bool) -> Signal:
+    if 0 < np.abs(line).max() < 0.1:  # MNE took its levels for µV, and gave volts
+        line = 1e6 * line
+    if is_bdf and name == "STATUS":
+        status = np.round(line).astype(np.int64)
+        restarts = 1 + np.flatnonzero(np.diff(status & BIOSEMI_NEW_EPOCH) > 0)
+        signal = signal.with_lost(Markers(), restarts / signal.rate)
+        line = status % BIOSEMI_NEW_EPOCH
+    return signal.with_line(name, line)
+
+
 def read_mne(path: Path) -> Signal:
     suffix = path.suffix.lower()
     with _damaged(), extra("mne").use_log_level("error"):
@@ -196,16 +207,10 @@ def read_mne(path: Path) -> Signal:
     if signal.epoch_samples:
         return _with_epoch_labels(signal, data)
 
+    if {"STI 014", "STI101"} & set(names):  # MNE's sum of STI 001, STI 002, ..., one for each bit
+        lines = [i for i in lines if not re.fullmatch(r"STI ?00\d|STI01\d|STI 01[56]", names[i])]
     for i in lines:
-        line = x[i]
-        if 0 < np.abs(line).max() < 0.1:  # MNE took its levels for µV, and gave volts
-            line = 1e6 * line
-        if suffix == ".bdf":
-            status = np.round(line).astype(np.int64)
-            restarts = 1 + np.flatnonzero(np.diff(status & BIOSEMI_NEW_EPOCH) > 0)
-            signal = signal.with_lost(Markers(), restarts / signal.rate)
-            line = status % BIOSEMI_NEW_EPOCH
-        signal = signal.with_line(names[i], line)
+        signal = _with_mne_line(signal, names[i], x[i], is_bdf=suffix == ".bdf")
     return _with_annotations(signal, data, suffix)
 
 

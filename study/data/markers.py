@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 import dsi24
 from dsi24 import TOLERANCE_S
@@ -19,7 +21,10 @@ from study.data.words import Words, counts_milliseconds
 from study.text import is_refusal
 
 MANY_UNPLACED = 0.1  # a share of the words, beyond which the cause is named
-FEWEST_SHIFTED = 5  # onsets that must fit markers elsewhere, to contradict an onset column
+FEW = 3  # words or markers: fewer than this can be chance
+STREAK = 5  # onsets in a row on markers, to take it that those are the words' markers
+PHRASE = 10  # intervals in a row, to know the words' rhythm among markers
+LONG_WORD = 10  # characters; §2.2 shows such a word for longer
 
 
 def _distance_s(time_s: Array, others_s: Array) -> Array:
@@ -36,7 +41,7 @@ def moments_s(markers: Markers, rate: float) -> Array:
 
 def chosen_markers(signal: Signal, event: Sequence[str]) -> Markers:
     """Those that --event picks. Without it all, except on a line that may be inverted."""
-    if [code.casefold() for code in event] == ["none"]:
+    if events.is_none(event):
         return Markers()
     if event:
         chosen = signal.markers[events.have_code(signal.markers.code, event)]
@@ -46,17 +51,14 @@ def chosen_markers(signal: Signal, event: Sequence[str]) -> Markers:
                 f"{signal.markers.listed()}"
             )
         return chosen
-    upright = [line.markers for line in signal.lines if not line.rests_high]
-    return sum(upright, signal.annotations)
+    return signal.markers_on(line for line in signal.lines if not line.rests_high)
 
 
 # With only the words
 
 
-def _strays(pulse_s: Array, words: int) -> Array:
+def _strays(gap: Array, words: int) -> Array:
     """Pulses that crowd their neighbours, or stand far from both."""
-    gap_s = np.diff(pulse_s)
-    gap = gap_s / np.median(gap_s)  # in typical intervals
     crowded = np.r_[False, gap < 0.6]
     crowded[1:-1] |= gap[:-1] + gap[1:] < 1.7 * np.quantile(gap, 0.1)  # two in the time of one
     alone = np.minimum(np.r_[np.inf, gap], np.r_[gap, np.inf]) > 2.5
@@ -64,33 +66,63 @@ def _strays(pulse_s: Array, words: int) -> Array:
     return np.flatnonzero(crowded | alone)
 
 
+def _out_of_step(gap: Array, words: Sequence[str]) -> Array:
+    """With a pulse for each word, the gaps that the text does not explain.
+
+    A pulse that marks the start or the end makes up for a missed one, and then only these tell.
+    """
+    closes = np.array([re.search(r"[^\w\s]$", word) is not None for word in words[:-1]])
+    is_long = np.array([len(word) >= LONG_WORD for word in words[:-1]])
+    before_break = np.arange(1, len(words)) % 100 == 0  # §2.2
+    plain = ~(closes | is_long | before_break)
+    if plain.sum() < FEW:
+        return np.zeros(0, int)
+    short, long = np.quantile(gap[plain], [0.1, 0.75])
+    longest = long + (long - short)  # that jitter could give
+    pause = plain & (gap > max(1.7 * short, longest))
+
+    doubled = np.flatnonzero(pause & (gap < 3))  # longer gaps are breaks
+    if 0 < len(doubled) <= FEW:  # more would need more spare pulses than can hide
+        return doubled
+    beside_a_stop = np.flatnonzero(pause & (np.roll(closes, 1) | np.roll(closes, -1)))
+    if len(beside_a_stop) >= max(2, 0.8 * pause.sum()):
+        return beside_a_stop
+    ends = np.array([0, len(gap) - 1])
+    return ends[plain[ends] & (gap[ends] > longest + 0.25)]
+
+
 def by_count(pulse_s: Array, words: Sequence[str]) -> Array:
-    """Pulse i is word i: so the counts must agree, and no pulse may look stray."""
-    if len(pulse_s) < 3:
+    """Pulse i is word i: so the counts must agree, and the rhythm must show nothing amiss."""
+    counts = f"{len(words)} words and {len(pulse_s)} trigger pulses"
+    if len(pulse_s) < FEW:
         if len(pulse_s) != len(words):
-            raise ValueError(f"{len(words)} words and {len(pulse_s)} trigger pulses")
+            raise ValueError(f"there are {counts}")
         return pulse_s
 
-    def near(pulse: int) -> tuple[int, str, float]:
-        return pulse + 1, words[min(pulse, len(words) - 1)], pulse_s[pulse]
+    def near(pulses: Array) -> str:
+        if not len(pulses):
+            return "at an end or a break"
+        word = words[min(pulses[0], len(words) - 1)]
+        return f"near word {pulses[0] + 1} ({word!r}), at {pulse_s[pulses[0]]:.1f} s"
 
-    strays = _strays(pulse_s, len(words))
-    gap = np.diff(pulse_s) / np.median(np.diff(pulse_s))
-    doubled = np.flatnonzero((gap > 1.7) & (gap < 3))  # longer gaps are breaks
-    missing = len(pulse_s) < len(words)
-    suspects = doubled + 1 if missing else strays
-    if len(pulse_s) == len(words) and not len(strays):
-        return pulse_s
-    raise ValueError(
-        f"{len(words)} words and {len(pulse_s)} trigger pulses: a pulse is probably "
-        + ("missing " if missing else "spurious ")
-        + (
-            "near word {} ({!r}), at {:.1f} s".format(*near(suspects[0]))
-            if len(suspects)
-            else "at an end or a break"
+    gap = np.diff(pulse_s) / np.median(np.diff(pulse_s))  # in typical intervals
+    if len(pulse_s) < len(words):
+        doubled = np.flatnonzero((gap > 1.7) & (gap < 3))
+        raise ValueError(f"{counts}: a pulse is probably missing {near(doubled + 1)}")
+    strays = _strays(gap, len(words))
+    if len(pulse_s) > len(words):
+        raise ValueError(f"{counts}: a pulse is probably spurious {near(strays)}")
+    if len(strays):
+        raise ValueError(
+            f"{counts}, but the one {near(strays)} looks spurious, and would hide a missed one"
         )
-        + (", and would hide a missed one" if len(pulse_s) == len(words) else "")
-    )
+    odd_gaps = _out_of_step(gap, words)
+    if len(odd_gaps):
+        raise ValueError(
+            f"{counts}, but the gap {near(odd_gaps + 1)} is out of step, as if a spare pulse "
+            "hid a missed one"
+        )
+    return pulse_s
 
 
 def _by_count(markers: Markers, words: Words, rate: float, chosen: bool) -> Array:
@@ -102,8 +134,11 @@ def _by_count(markers: Markers, words: Words, rate: float, chosen: bool) -> Arra
         (code, count), *_ = counts.most_common(1)
         if count == n and len(every_s) - n < n / 2:  # the others are too few to be the words
             return by_count(markers[markers.code == code].time_s, words.word)
-        mostly_one = count >= 0.8 * n and count < n  # then the rest may only make up the number
-        if len(every_s) != n or mostly_one:
+        mostly_one = 0.8 * n <= count < n  # then the rest may only make up the number
+        rare = {code for code, count in counts.items() if count < FEW}
+        ends = {markers.code[0], markers.code[-1]}
+        only_ends_rare = bool(rare) and rare <= ends  # as the start and the end of a run are marked
+        if len(every_s) != n or mostly_one or only_ends_rare:
             raise ValueError(f"{n} words and {len(every_s)} markers with {len(counts)} codes")
     return by_count(every_s, words.word)
 
@@ -120,32 +155,32 @@ def _word_codes(markers: Markers, placed_s: Array) -> Array:
     return np.array([2 * hits[code] >= max(1, chances[code]) for code in markers.code.tolist()])
 
 
-def _match(markers: Markers, shown_s: Array, rate: float) -> Array:
+def _match(markers: Markers, shown_s: Array, rate: float, chosen: bool) -> Array:
     """Each word's marker in one unbroken stretch, or NaN."""
     time_s, confirmed = dsi24.match(moments_s(markers, rate), shown_s)
-    if len(set(markers.code.tolist())) == 1:
+    if chosen or len(set(markers.code.tolist())) == 1:
         return np.where(confirmed, time_s, np.nan)
 
     # A key press can fall on a word by chance, so match again without such codes.
     markers = markers[_word_codes(markers, time_s)]
     time_s, confirmed = dsi24.match(moments_s(markers, rate), shown_s)
     # A marker for the start or the end can continue a regular rhythm, and pass for a word.
-    counts = Counter(markers.code.tolist())
-    ends = [i for i in (0, len(markers) - 1) if counts[markers.code[i]] == 1]
-    if ends and max(counts.values()) > 2:
+    hits = Counter(markers.code[_distance_s(markers.time_s, time_s) <= TOLERANCE_S].tolist())
+    common = markers[np.array([hits[code] >= FEW for code in markers.code.tolist()])]
+    if len(markers) / 2 < len(common) < len(markers):
         with suppress(dsi24.NoMatch):  # but Ambiguous is raised
-            dsi24.match(moments_s(markers[np.delete(np.arange(len(markers)), ends)], rate), shown_s)
+            dsi24.match(moments_s(common, rate), shown_s)
     return np.where(confirmed, time_s, np.nan)
 
 
-def _match_between_breaks(markers: Markers, shown_s: Array, signal: Signal) -> Array:
+def _match_between_breaks(markers: Markers, shown_s: Array, signal: Signal, chosen: bool) -> Array:
     """The recording's clock stops at a break, so each stretch is matched alone."""
     onset_s = np.full(len(shown_s), np.nan)
     refusals = []
     for start_s, end_s in itertools.pairwise([-np.inf, *signal.breaks_s, np.inf]):
         inside = markers[(markers.time_s >= start_s) & (markers.time_s < end_s)]
         try:
-            found_s = _match(inside, shown_s, signal.rate)
+            found_s = _match(inside, shown_s, signal.rate, chosen)
         except (dsi24.NoMatch, dsi24.Ambiguous) as error:
             refusals.append((len(inside), str(error)))
             continue
@@ -162,9 +197,9 @@ def _by_time(markers: Markers, shown_s: Array, signal: Signal, chosen: bool) -> 
     onset_s = np.full(len(shown_s), np.nan)
     logged = ~np.isnan(shown_s)
     if signal.breaks_s:
-        onset_s[logged] = _match_between_breaks(markers, shown_s[logged], signal)
+        onset_s[logged] = _match_between_breaks(markers, shown_s[logged], signal, chosen)
     else:
-        onset_s[logged] = _match(markers, shown_s[logged], signal.rate)
+        onset_s[logged] = _match(markers, shown_s[logged], signal.rate, chosen)
     placed = np.flatnonzero(~np.isnan(onset_s[logged]))
     # A marker before each sentence fits too, to the sentences' first words.
     if not len(placed) or (not chosen and len(placed) < (placed[-1] - placed[0]) / 2):
@@ -175,35 +210,90 @@ def _by_time(markers: Markers, shown_s: Array, signal: Signal, chosen: bool) -> 
 # With onsets from the first sample
 
 
-def _contradiction(markers: Markers, onset_s: Array, rate: float) -> str | None:
-    """How the markers contradict an onset column, if they do. They may mark only other events."""
-    onset_s = onset_s[~np.isnan(onset_s)]
-    confirmed = _distance_s(onset_s, markers.time_s) <= TOLERANCE_S
-    on_word = _distance_s(markers.time_s, onset_s) <= TOLERANCE_S
-    if confirmed.mean() > 0.5:  # then only the codes that are the words' can speak against it
-        markers = markers[np.isin(markers.code, markers.code[on_word])]
-        markers = markers[_word_codes(markers, onset_s[confirmed])]
-        on_word = _distance_s(markers.time_s, onset_s) <= TOLERANCE_S
-        onset_s = onset_s[~confirmed]
-        markers = markers[~on_word]
-    if min(len(onset_s), len(markers)) < FEWEST_SHIFTED:
-        return None
-    try:
-        time_s, fits = dsi24.match(moments_s(markers, rate), onset_s)
-        return f"they fit its markers only if moved by {np.median((time_s - onset_s)[fits]):+.3f} s"
-    except dsi24.Ambiguous:
-        return "they fit its markers only if moved"
-    except dsi24.NoMatch:
-        pass
-    for code, count in Counter(markers.code.tolist()).items():
-        follows = np.searchsorted(onset_s, markers.time_s[markers.code == code])
-        one_after_each = len(set(follows)) == count and np.ptp(follows) < len(onset_s)
-        if abs(count - len(onset_s)) <= 0.1 * len(onset_s) and not one_after_each:
-            return f'"{code}" has as many markers as there are such words, at other times'
+def _streaks(flags: Array) -> list[range]:
+    """Each unbroken stretch of true flags."""
+    edges = np.flatnonzero(np.diff(np.r_[False, flags, False]))
+    return [range(start, stop) for start, stop in edges.reshape(-1, 2)]
+
+
+def _parting(marker_s: Array, onset_s: Array, confirmed: Array) -> str | None:
+    """Where onsets leave the words' markers for a while, and those go on without them."""
+    unused_s = marker_s[_distance_s(marker_s, onset_s) > TOLERANCE_S]
+    bounds_s = np.r_[-np.inf, onset_s, np.inf]
+    for words in _streaks(~confirmed):
+        between = (unused_s > bounds_s[words.start]) & (unused_s < bounds_s[words.stop + 1])
+        if len(words) >= FEW and len(words) / 2 < between.sum() < 2.5 * len(words):
+            return f"they leave its markers at word {words.start + 1}"
     return None
 
 
-def _checked_onsets(markers: Markers, onset_s: Array, signal: Signal) -> Array:
+def _shift(marker_s: Array, onset_s: Array, confirmed: Array) -> str | None:
+    """Whether most onsets would fit markers if they were all moved, and more than do now."""
+    if len(marker_s) < len(onset_s) / 2:
+        return None
+    try:
+        time_s, fits = dsi24.match(marker_s, onset_s)
+    except dsi24.NoMatch:
+        return None
+    except dsi24.Ambiguous:
+        return None if confirmed.mean() > 0.5 else "they fit its markers only if moved"
+    moved_s = (time_s - onset_s)[fits]
+    if fits.sum() <= confirmed.sum() or np.count_nonzero(np.abs(moved_s) > TOLERANCE_S) < FEW:
+        return None
+    return f"they fit its markers only if moved, by {moved_s[0]:+.3f} s at the first word"
+
+
+def _has_rhythm(marker_s: Array, onset_s: Array) -> bool:
+    """Whether the words' intervals recur among the markers, whatever the clocks do over a run."""
+    if min(len(marker_s), len(onset_s)) <= PHRASE:
+        return False
+    heard = sliding_window_view(np.diff(marker_s), PHRASE)
+    phrases = sliding_window_view(np.diff(onset_s), PHRASE)[:: 1 + len(onset_s) // 50]
+    found = [(np.abs(heard - x) <= TOLERANCE_S + 0.01 * x).all(axis=1).any() for x in phrases]
+    return bool(np.mean(found) > 0.25)
+
+
+def _elsewhere(marker_s: Array, onset_s: Array) -> bool:
+    """Whether markers that miss the onsets are the words' all the same, unlike key presses."""
+    if len(marker_s) < len(onset_s) / 2:
+        return False
+    as_many = abs(len(marker_s) - len(onset_s)) <= 0.1 * len(onset_s)
+    words_answered = len(set(np.searchsorted(onset_s, marker_s)))
+    one_after_each = words_answered >= 0.9 * len(marker_s)
+    return (as_many and not one_after_each) or _has_rhythm(marker_s, onset_s)
+
+
+def _contradiction(markers: Markers, onset_s: Array, rate: float, chosen: bool) -> str | None:
+    """How the markers contradict an onset column, if they do. They may mark only other events."""
+    onset_s = onset_s[~np.isnan(onset_s)]
+    confirmed = _distance_s(onset_s, markers.time_s) <= TOLERANCE_S
+    if confirmed.all() or min(len(onset_s), len(markers)) < STREAK:
+        return None
+    in_streaks = [i for words in _streaks(confirmed) if len(words) >= STREAK for i in words]
+    if in_streaks or confirmed.mean() > 0.5:  # then only the words' own codes can speak
+        sure_s = onset_s[in_streaks or confirmed]
+        hits = Counter(markers.code[_distance_s(markers.time_s, sure_s) <= TOLERANCE_S].tolist())
+        on_word = _distance_s(markers.time_s, onset_s) <= TOLERANCE_S
+        others = Counter(markers.code[~on_word].tolist())
+        by_chance = [code for code in others if hits[code] < min(FEW, others[code])]
+        own_s = moments_s(markers[~np.isin(markers.code, by_chance)], rate)
+        return _parting(own_s, onset_s, confirmed) or _shift(own_s, onset_s, confirmed)
+
+    every_s = moments_s(markers, rate)
+    shift = _shift(every_s, onset_s, confirmed)
+    if shift or confirmed.sum() > len(every_s) / 2:  # those may mark some words only
+        return shift
+    if chosen:
+        return f"only {confirmed.sum()} of them fall on those that --event picks"
+    counts = Counter(markers.code.tolist())
+    frequent = [code for code, count in counts.items() if count >= len(onset_s) / 2]
+    candidates = [markers.time_s[markers.code == code] for code in frequent] or [every_s]
+    if any(_elsewhere(marker_s, onset_s) for marker_s in candidates):
+        return "the words seem to have markers, at other times"
+    return None
+
+
+def _checked_onsets(markers: Markers, onset_s: Array, signal: Signal, chosen: bool) -> Array:
     if counts_milliseconds(onset_s) and np.nanmax(onset_s) > signal.length_s:
         raise ValueError(
             f"onset reaches {np.nanmax(onset_s):g} in {signal.length_s:.0f} s, so it looks like "
@@ -215,7 +305,7 @@ def _checked_onsets(markers: Markers, onset_s: Array, signal: Signal) -> Array:
             f"{np.nanmax(onset_s):g}); give seconds from the first sample, or --time-column onset "
             "to match them to its markers"
         )
-    contradiction = _contradiction(markers, onset_s, signal.rate)
+    contradiction = _contradiction(markers, onset_s, signal.rate, chosen)
     if contradiction:
         raise ValueError(
             f"the onset column contradicts the recording's trigger pulses: {contradiction} "
@@ -252,7 +342,7 @@ def _remedy(signal: Signal, words: Words, event: Sequence[str]) -> str:
         if line.floating:
             parts.append(f"the {line.name} line holds only noise")
         elif line.rests_high and not event:
-            parts.append(f"the {line.name} line rests high, so name its pulses with --event")
+            parts.append(f"the {line.name} line rests high, so name the words' edge with --event")
         elif len(line.glitch_s):
             parts.append(f"{len(line.glitch_s)} spikes on the {line.name} line count as glitches")
     if words.clock_in_ms:
@@ -271,18 +361,19 @@ def onsets_s(signal: Signal, words: Words, event: Sequence[str] = ()) -> Array:
     """Each word's onset, in seconds from the first sample. NaN where it has none."""
     if words.are_markers and words.onset is not None:
         return words.onset
-    markers = chosen_markers(signal, () if words.event_applied else event)
+    chosen = bool(event) and not words.event_applied
+    markers = chosen_markers(signal, event if chosen else ())
     if signal.epoch_samples:
         if event and signal.table and len(words.word) == len(signal.annotations):
             picked = np.isin(signal.annotations.time_s, markers.time_s)
             return np.where(picked, signal.annotations.time_s, np.nan)
         return _by_epoch(markers.time_s, words)
     if words.onset is not None:
-        return _checked_onsets(markers, words.onset, signal)
+        return _checked_onsets(markers, words.onset, signal, chosen)
     try:
         if words.shown_at is not None:
-            return _by_time(markers, words.shown_at, signal, chosen=bool(event))
-        return _by_count(markers, words, signal.rate, chosen=bool(event))
+            return _by_time(markers, words.shown_at, signal, chosen)
+        return _by_count(markers, words, signal.rate, chosen)
     except ValueError as error:
         if not is_refusal(error):
             raise

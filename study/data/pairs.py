@@ -29,12 +29,13 @@ class Pair(NamedTuple):
     recording: Path
     words: Path | None
     channels: Path | None = None  # BIDS's channels.tsv
-    electrodes: Path | None = None  # and its electrodes.tsv
+    electrodes: Path | None = None  # its electrodes.tsv
+    events: Path | None = None  # and its events.tsv, which is often the words file too
 
     @property
     def files(self) -> list[Path]:
-        tables = [path for path in (self.words, self.channels, self.electrodes) if path]
-        return formats.files_of(self.recording) + tables
+        tables = dict.fromkeys((self.words, self.channels, self.electrodes, self.events))
+        return formats.files_of(self.recording) + [path for path in tables if path]
 
 
 # Finding pairs
@@ -69,10 +70,13 @@ def _recordings(paths: list[Path]) -> list[Path]:
     return recordings
 
 
+def _start(path: Path) -> str:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(2**18)
+
+
 def _names_column(path: Path, column: str) -> bool:
-    with path.open("rb") as file:
-        start = file.read(2**18).decode("utf-8-sig", errors="replace")
-    return find_header(start, column) is not None
+    return find_header(_start(path), column) is not None
 
 
 def _words_file(paths: list[Path], recordings: list[Path], column: str) -> Path | None:
@@ -87,16 +91,17 @@ def _words_file(paths: list[Path], recordings: list[Path], column: str) -> Path 
 
 def _sidecar(recording: Path, suffix: str) -> Path | None:
     """A BIDS table: the one beside the recording, or else one that it inherits."""
-    name = re.sub(r"_split-\d+|_eeg$", "", recording.stem)
-    beside = recording.with_name(f"{name}_{suffix}.tsv")
-    if beside.exists():
-        return beside
-    in_bids = recording.parent.name == "eeg" and re.fullmatch(r"sub-.*_eeg", recording.stem)
-    if not in_bids:
+    name = re.sub(r"_split-\d+|([_-](raw|filtered|eeg|epo))+$", "", recording.stem)
+    for beside in (f"{recording.stem}_{suffix}.tsv", f"{name}_{suffix}.tsv"):
+        if recording.with_name(beside).exists():
+            return recording.with_name(beside)
+    in_bids = recording.absolute().parent.name == "eeg" and re.match("sub-.*_eeg", recording.stem)
+    if not in_bids or formats.READERS.get(recording.suffix.lower()) is not formats.read_mne:
         return None
+    mne_bids = extra("mne_bids")
     try:
-        path = extra("mne_bids").get_bids_path_from_fname(recording.absolute(), verbose="error")
-    except (KeyError, RuntimeError):  # the name has parts that BIDS does not know
+        path = mne_bids.get_bids_path_from_fname(recording.absolute(), check=False, verbose="error")
+    except (KeyError, RuntimeError, ValueError):  # the name has parts that BIDS does not know
         return None
     found = path.find_matching_sidecar(suffix, ".tsv", on_error="ignore")
     if found is None:
@@ -114,10 +119,14 @@ def _reading_tasks(pairs: list[Pair], reading: Reading) -> list[Pair]:
         found = re.search(r"_task-([a-zA-Z0-9]+)", pair.recording.name)
         return found[1] if found else ""
 
-    if len(set(map(task, pairs))) == 1 or reading.word_prefix is not None:
+    def has_words(path: Path) -> bool:
+        if reading.word_prefix is not None:
+            return f"\t{reading.word_prefix}".casefold() in _start(path).casefold()
+        return path.suffix.lower() == ".txt" or _names_column(path, reading.word_column)
+
+    if len(set(map(task, pairs))) == 1:
         return pairs
-    with_words = {task(p) for p in pairs if p.words and _names_column(p.words, reading.word_column)}
-    with_words |= {task(p) for p in pairs if p.words and p.words.suffix.lower() == ".txt"}
+    with_words = {task(pair) for pair in pairs if pair.words and has_words(pair.words)}
     return [p for p in pairs if not with_words or task(p) in with_words or not task(p)]
 
 
@@ -144,12 +153,14 @@ def find_pairs(place: Path, reading: Reading) -> list[Pair]:
         else:
             recording = root / place.name
         words = _words_file(paths, [*recordings, recording], reading.word_column)
+        listing = _sidecar(recording, "events")
         pair = Pair(
             name=recording.relative_to(root).as_posix(),
             recording=recording,
-            words=words or _sidecar(recording, "events"),
+            words=words or listing,
             channels=_sidecar(recording, "channels"),
             electrodes=_sidecar(recording, "electrodes"),
+            events=listing or (words if words and words.suffix.lower() == ".tsv" else None),
         )
         pairs.append(pair)
     if not pairs:
@@ -173,15 +184,17 @@ def _with_channels(signal: Signal, table: Table) -> Signal:
     names = [dsi24.site(name) for name in table.column("name")]
     kinds = dict(zip(names, (kind.upper() for kind in table.column("type")), strict=True))
     status = dict(zip(names, (mark.lower() for mark in table.column("status")), strict=True))
+    typed = {name: kind for name, kind in kinds.items() if kind not in ("", "N/A")}
     typed_eeg = [
         name
         for name in signal.sensors
-        if kinds.get(name) == "EEG" or (not kinds.get(name) and name in signal.typed_eeg)
+        if typed.get(name) == "EEG" or (name not in typed and name in signal.typed_eeg)
     ]
     bad = signal.bad | {name for name in signal.sensors if status.get(name) == "bad"}
     for name, x in signal.sensors.items():
         if kinds.get(name) == "TRIG":
-            signal = signal.with_line(name, x)
+            was_unitless = np.abs(x).max() >= 1e6  # and so was taken for volts
+            signal = signal.with_line(name, x / 1e6 if was_unitless else x)
     return replace(signal, typed_eeg=typed_eeg, bad=bad)
 
 
@@ -192,25 +205,21 @@ def _with_electrodes(signal: Signal, table: Table) -> Signal:
     return replace(signal, positions=known or signal.positions)
 
 
-def _listed_events(pair: Pair) -> events.Annotations | None:
+def _listed_events(pair: Pair, only_marks: bool = False) -> events.Annotations | None:
     """What a BIDS events table lists by onset and trial_type, as annotations."""
-    if pair.words is None or pair.words.suffix.lower() != ".tsv":
+    if pair.events is None or not _names_column(pair.events, "trial_type"):
         return None
-    table = _table(pair.words, "trial_type")
+    table = _table(pair.events, "trial_type")
     if table is None or not table.has("onset"):
         return None
-    with naming(pair.words):
+    with naming(pair.events):
+        kinds = table.column("trial_type")
+        if only_marks and not any(map(events.may_be_a_mark, kinds)):
+            return None  # its times are not needed, so they cannot refuse it
         onset_s = table.numbers("onset")
-        timed = ~np.isnan(onset_s)
-        kinds = np.array(table.column("trial_type"), object)
-        marked = [kind.lower().startswith("bad") for kind in kinds]
-        duration_s = np.zeros(len(kinds))
-        try:
-            duration_s = np.nan_to_num(table.numbers("duration"))
-        except ValueError:
-            if any(marked):
-                raise
-    return events.sort_annotations(Markers.of(onset_s[timed], kinds[timed], duration_s[timed]))
+        duration_s = np.nan_to_num(table.numbers("duration"))
+    listed = Markers.of(onset_s, kinds, duration_s)
+    return events.sort_annotations(listed[~np.isnan(listed.time_s)])
 
 
 def read_signal(pair: Pair) -> Signal:
@@ -223,7 +232,7 @@ def read_signal(pair: Pair) -> Signal:
                 signal = apply(signal, table)
         elif path:
             raise ValueError(f"{path}: no column is named name, as BIDS requires")
-    listed = _listed_events(pair)
+    listed = _listed_events(pair, only_marks=True)
     if listed and not signal.epoch_samples:
         signal = signal.with_lost(listed.bad, listed.breaks.time_s)
     return signal
@@ -234,7 +243,7 @@ def words_of(pair: Pair, reading: Reading, signal: Signal | None = None) -> Word
     if pair.words and reading.word_prefix is None:
         return read_words(pair.words, reading)
     signal = signal or read_signal(pair)
-    listed = _listed_events(pair)
+    listed = None if reading.word_prefix is None else _listed_events(pair)
     with naming(pair.recording):
         if reading.word_prefix is not None:
             sources = [listed.markers, signal.annotations] if listed else [signal.annotations]

@@ -39,7 +39,16 @@ class Signal:
 
     @property
     def markers(self) -> Markers:
-        return sum((line.markers for line in self.lines), self.annotations)
+        return self.markers_on(self.lines)
+
+    def markers_on(self, lines: Iterable[Line]) -> Markers:
+        """With the annotations. Where several lines signal, a code starts with its line's name."""
+        several = sum(len(line.markers) > 0 for line in self.lines) > 1
+        found = self.annotations
+        for line in lines:
+            prefix = f"{line.name}/" if several else ""
+            found += replace(line.markers, code=prefix + line.markers.code)
+        return found
 
     @property
     def length_s(self) -> float:
@@ -61,7 +70,20 @@ class Signal:
             lost[max(0, first) : max(0, end)] = True
         inside_s = [float(at) for at in breaks_s if 0 < round(at * self.rate) < len(lost)]
         lost[[round(at * self.rate) for at in inside_s]] = True
-        return replace(self, lost=lost, breaks_s=tuple(sorted({*self.breaks_s, *inside_s})))
+        sensors = {name: _bridged(x, lost) for name, x in self.sensors.items()}
+        all_breaks_s = tuple(sorted({*self.breaks_s, *inside_s}))
+        return replace(self, sensors=sensors, lost=lost, breaks_s=all_breaks_s)
+
+
+def _bridged(x: Array, lost: Array) -> Array:
+    """Where lost samples are NaN, a straight line instead, so that the rest can be filtered."""
+    if np.isfinite(x[lost]).all():
+        return x
+    known = np.isfinite(x)
+    if not known.any():
+        return x
+    line = np.interp(np.arange(len(x)), np.flatnonzero(known), x[known])
+    return np.where(lost, line, x).astype(x.dtype)
 
 
 def from_arrays(

@@ -20,7 +20,17 @@ from silentread import Array
 MAX_BYTES = 20_000_000
 SEPARATORS = "\t;,"
 TITLE_LINES = 100  # that may stand above the header
-BLANK = ("", "n/a", "na", "nan", "none", "null", "[]")  # in lower case, in a column of numbers
+BLANK = (
+    "",
+    "n/a",
+    "na",
+    "nan",
+    "none",
+    "null",
+    "[]",
+    "?",
+    ".",
+)  # in lower case, in a column of numbers
 
 
 def read_text(path: Path) -> str:
@@ -71,14 +81,14 @@ class Table:
 
     def numbers(self, name: str) -> Array:
         """A column with points or with commas as the decimal mark. An empty cell is NaN."""
-        cells = [cell.replace("−", "-") for cell in self.column(name)]
+        cells = ["" if x.lower() in BLANK else x.replace("−", "-") for x in self.column(name)]
         if any("," in cell for cell in cells) and any("." in cell for cell in cells):
             raise ValueError(
                 f"{name} has both points and commas; save it with no thousands separator"
             )
         values = np.full(len(cells), math.nan)
         for i, cell in enumerate(cells):
-            if cell.lower() not in BLANK:
+            if cell:
                 try:
                     values[i] = float(cell.replace(",", "."))
                 except ValueError:
@@ -87,10 +97,13 @@ class Table:
             raise ValueError(f"{name} reaches {np.nanmax(np.abs(values)):g}; give seconds")
         return values
 
+    def time_column(self, name: str) -> str:
+        """NAME, or NAME_ms where the table has only that."""
+        return f"{name}_ms" if not self.has(name) and self.has(f"{name}_ms") else name
+
     def seconds(self, name: str) -> Array | None:
         """A column of times, or None if it is absent or empty. NAME_ms is in milliseconds."""
-        if not self.has(name) and self.has(f"{name}_ms"):
-            name = f"{name}_ms"
+        name = self.time_column(name)
         values = self.numbers(name)
         if np.isnan(values).all():
             return None
@@ -125,21 +138,32 @@ def is_table(text: str) -> bool:
     return False
 
 
+def likely_header(text: str) -> list[str]:
+    """The names in the first of the widest lines, to suggest when a column is not found."""
+    lines = text.split("\n", TITLE_LINES)[:TITLE_LINES]
+    names = ([cell.strip(' "') for cell in re.split(f"[{SEPARATORS}]", line)] for line in lines)
+    rows = [[name for name in row if name and not re.search(r"^[\d.-]+$", name)] for row in names]
+    return max(rows, key=len)
+
+
+def _has_bare_quotes(text: str, is_one_column: bool) -> bool:
+    """Dialogue puts bare quotes in a tab-separated file. Then none of its quotes are CSV's."""
+    inside = r'[^"\t\n]' if is_one_column else r'[^"\t]'
+    quoted_cell = rf'(?<![^\t\n])"(?:{inside}|"")*+"(?![^\t\n])'
+    return '"' in re.sub(quoted_cell, "", text)
+
+
 def parse_table(text: str, column: str) -> Table | None:
     """The rows below the first line that names `column`, split by tabs, semicolons or commas."""
     found = find_header(text, column)
     if found is None:
         return None
     first_line, separator = found
-    lines = text.split("\n")[first_line:]
-
-    # Dialogue puts bare quotes in a tab-separated file. Then none of its quotes are CSV's.
-    quoted = (cell for line in lines if '"' in line for cell in line.split(separator))
-    well_quoted = all(re.fullmatch(r'[^"]*|"([^"]|"")*+"', cell) for cell in quoted)
-    quoting: Any = csv.QUOTE_NONE if separator == "\t" and not well_quoted else csv.QUOTE_MINIMAL
-    reader = csv.reader(
-        io.StringIO("\n".join(lines)), delimiter=separator, quoting=quoting, strict=True
-    )
+    text = text.split("\n", first_line)[-1]
+    is_one_column = separator not in text.partition("\n")[0]
+    is_bare = separator == "\t" and _has_bare_quotes(text, is_one_column)
+    quoting: Any = csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL
+    reader = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting, strict=True)
     try:
         header, *rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
     except csv.Error as error:

@@ -14,7 +14,15 @@ from silentread import Array
 from study.data import events
 from study.data.events import Markers
 from study.data.reading import Reading
-from study.data.tables import BLANK, Table, column_name, is_table, parse_table, read_text
+from study.data.tables import (
+    BLANK,
+    Table,
+    column_name,
+    is_table,
+    likely_header,
+    parse_table,
+    read_text,
+)
 from study.text import naming
 
 NO_WORD = ("", "n/a", "N/A", "NULL", "NA", "NaN", "nan")  # "null" and "None" are words
@@ -36,6 +44,7 @@ class Words:
     duration: Array | None = None
     isi: Array | None = None
     group: list[str] | None = None
+    item: list[str] | None = None
     person: str | None = None
     unusable: dict[str, str] = field(default_factory=dict)  # column: why, should it be needed
     is_word: Array | None = None  # for each row of the table, since a blank one may have an epoch
@@ -65,41 +74,47 @@ def _check_words(words: Sequence[str], where: Sequence[str] = ()) -> None:
 # Which rows are words
 
 
-def _where(table: Table, tests: Sequence[str]) -> Table:
+def _passes_where(table: Table, tests: Sequence[str]) -> Array:
+    """A row must have one of the values that are asked of each column."""
     wanted: dict[str, set[str]] = {}
     for test in tests:
         name, _, value = test.partition("=")
         wanted.setdefault(column_name(name), set()).add(value.strip().casefold())
+    passes = np.ones(len(table.rows), bool)
     for name, values in wanted.items():
         if not table.has(name):
             raise ValueError(f"no column is named {name}, which --where asks for")
-        table = table.keep(cell.casefold() in values for cell in table.column(name))
-    return table
+        passes &= np.array([cell.casefold() in values for cell in table.column(name)], bool)
+    return passes
 
 
-def _with_event(table: Table, chosen: Sequence[str]) -> Table | None:
-    """A BIDS table lists the markers itself: its rows with a chosen code, if it has any."""
-    if not chosen or not table.has("onset"):
-        return None
+def _has_event(table: Table, reading: Reading) -> Array:
+    """A BIDS table lists the markers itself, so --event can pick its rows."""
     picked = np.zeros(len(table.rows), bool)
-    for name in ("trial_type", "value"):
-        picked |= events.have_code(np.array(table.column(name), str), chosen)
-    return table.keep(picked) if picked.any() else None
+    lists_markers = table.has("onset") and not reading.time_column
+    if reading.event and lists_markers and not events.is_none(reading.event):
+        for name in ("trial_type", "value"):
+            picked |= events.have_code(np.array(table.column(name), object), reading.event)
+    return picked
 
 
-def _is_word(table: Table, column: str) -> Array:
+def _is_word(table: Table, reading: Reading) -> Array:
     """Logs have rows for instructions and other events, and BIDS tables list some rows twice."""
+    words = table.column(reading.word_column)
+    times = table.column(table.time_column(reading.time_column or "onset"))
     seen = set()
-    is_word = []
-    rows = zip(table.column(column), table.column("onset"), table.column("exclude"), strict=True)
-    for word, onset, exclude in rows:
-        repeated = onset.lower() not in BLANK and (word, onset) in seen
-        seen.add((word, onset))
+    is_word = np.zeros(len(words), bool)
+    for i, (word, time, exclude) in enumerate(
+        zip(words, times, table.column("exclude"), strict=True)
+    ):
         if word in NO_WORD:  # unless it keeps the place of a word that is not known
-            is_word.append(exclude.casefold() in YES and not onset)
+            is_word[i] = exclude.casefold() in YES and not time
+        elif time.lower() in BLANK:
+            is_word[i] = True
         else:
-            is_word.append(not repeated and not events.is_plainly_a_mark(word))
-    return np.array(is_word, bool)
+            is_word[i] = (word, time) not in seen and not events.is_plainly_a_mark(word)
+            seen.add((word, time))
+    return is_word
 
 
 # Their columns
@@ -145,6 +160,19 @@ def _groups(table: Table) -> list[str] | None:
     return None if comes_back and len(groups) < FEWEST_IN_GROUP * stretches else groups
 
 
+def _items(table: Table, column: str | None) -> list[str] | None:
+    """Labels of what must stay on one side of the split. 7, 07 and 7.0 are one item."""
+    if column is None:
+        return None
+    if not table.has(column):
+        raise ValueError(f"no column is named {column}, which --item-column asks for")
+    cells = [cell.casefold() for cell in table.column(column)]
+    for number, cell in enumerate(cells, 1):
+        if cell in ("", "n/a", "null"):
+            raise ValueError(f"{column} is empty for word {number}; fill in every row")
+    return [re.sub(r"^0*(\d+)([.,]0+)?$", r"\1", cell) for cell in cells]
+
+
 def _person(table: Table) -> str | None:
     """The one name in a log's Subject or participant column."""
     for place, name in enumerate(table.header):
@@ -165,15 +193,15 @@ def _excluded(table: Table) -> Array:
 
 def from_table(table: Table, reading: Reading) -> Words:
     for flag, name in (("word", reading.word_column), ("time", reading.time_column)):
-        if name and not table.has(name):
+        if name and not table.has(table.time_column(name)):
             raise ValueError(
                 f"no column is named {name}; name one of {', '.join(table.header[:30])} with "
                 f"--{flag}-column"
             )
-    table = _where(table, reading.where)
-    picked = None if reading.time_column else _with_event(table, reading.event)
-    table = picked or table
-    is_word = _is_word(table, reading.word_column)
+    is_word = _passes_where(table, reading.where)
+    picked = is_word & _has_event(table, reading)
+    is_word = picked.copy() if picked.any() else is_word
+    is_word[is_word] = _is_word(table.keep(is_word), reading)
     table = table.keep(is_word)
     words = ["" if cell in NO_WORD else cell for cell in table.column(reading.word_column)]
     _check_words(words, reading.where)
@@ -205,10 +233,11 @@ def from_table(table: Table, reading: Reading) -> Words:
         duration=intervals.get("duration"),
         isi=intervals.get("isi"),
         group=groups,
+        item=_items(table, reading.item_column),
         person=_person(table),
         unusable=unusable,
         is_word=is_word,
-        event_applied=picked is not None,
+        event_applied=bool(picked.any()),
         clock_in_ms=in_ms,
         clock_columns=[
             name for name in table.header if re.search(r"(?i)started$|onset.?time", name)
@@ -258,7 +287,8 @@ def read_words(path: Path, reading: Reading = Reading()) -> Words:  # noqa: B008
         table = parse_table(text, reading.word_column)
         if table is None:
             raise ValueError(
-                f"no column is named {reading.word_column}; name the words' column with "
+                f"no column is named {reading.word_column} (it has "
+                f"{', '.join(likely_header(text)[:30])[:500]}); name the words' column with "
                 "--word-column, or take the words from annotations with --word-prefix"
             )
         return from_table(table, reading)

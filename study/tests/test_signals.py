@@ -3,19 +3,23 @@
 from dataclasses import replace
 from pathlib import Path
 
+import h5py
 import mne
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.io
 
 import dsi24
 import silentread
+import study
 from silentread import Config
-from study.data import signals
+from study.data import formats, splits
 from study.data.folder import Data
+from study.data.reading import Reading
 from study.data.words import read_words
-from study.tests.helpers import examples, run_cli, write_edf, write_h5
+from study.tests import labfiles
+from study.tests.helpers import examples, run_cli, write_h5
+from study.text import is_refusal
 from test_silentread import SHARED, TINY, export, noise, planted, real, write
 
 
@@ -34,82 +38,123 @@ def test_an_impulse_lands_on_the_right_sample(tmp_path, lock, start_s, rate, new
     assert divmod(int(x[0].argmax()), x.shape[2]) == (3, round((5.3 - start_s) * new_rate))
 
 
-def test_one_run_gives_the_same_windows_in_every_format(simulated, tmp_path):
-    file, table = np.load(simulated / "run-0010.npz"), read_words(simulated / "run-0010.tsv")
-    eeg, trigger = file["eeg"][:, :18000].astype(float), file["trigger"][:18000]
-    onset_s = table.onset[table.onset < 30]
-    words = table.word[: len(onset_s)]
-    np.savez(tmp_path / "npz.npz", eeg=eeg, rate=600, channels=dsi24.CHANNELS, trigger=trigger)
-    write(tmp_path / "csv_raw.csv", export(eeg, 600, trigger))
-    write(tmp_path / "csv_filtered.csv", export(0 * eeg, 600, trigger))
-    write_h5(tmp_path / "h5.h5", eeg, 50 + np.arange(18000) / 600, words, 50 + onset_s)
-    labels = [f"EEG {name}-Pz" for name in (*np.delete(dsi24.CHANNELS, 16), "A1", "A2")]
-    (tmp_path / "sub-01").mkdir()
-    write_edf(
-        tmp_path / "sub-01/sub-01_eeg.edf",
-        np.r_[np.delete(eeg, 16, 0), np.zeros((2, 18000))] - eeg[16],
-        600,
-        labels,
-    )
-    rows = [f"{at}\tn/a\t{word}" for at, word in zip(onset_s, words, strict=True)]
-    write(tmp_path / "sub-01/sub-01_events.tsv", ["onset\tduration\tword", "-1\tn/a\tn/a", *rows])
-    modern = [
-        {"T3": "T7", "T4": "T8", "T5": "P7", "T6": "P8"}.get(n, n.upper()) for n in dsi24.CHANNELS
-    ]
-    info = mne.create_info([*modern, "STI"], 600, ["eeg"] * 19 + ["stim"])
-    mne.io.RawArray(np.r_[eeg / 1e6, trigger[None]], info, first_samp=77).save(
-        tmp_path / "fif_raw.fif"
-    )
-    eeg.T.astype("<f4").tofile(tmp_path / "samples.eeg")
-    write(
-        tmp_path / "bv.vhdr",
-        [
-            "Brain Vision Data Exchange Header File Version 1.0",
-            "[Common Infos]",
-            "Codepage=UTF-8",
-            "DataFile=samples.eeg",
-            "MarkerFile=bv.vmrk",
-            "DataFormat=BINARY",
-            "DataOrientation=MULTIPLEXED",
-            "NumberOfChannels=19",
-            f"SamplingInterval={1e6 / 600}",
-            "[Binary Infos]",
-            "BinaryFormat=IEEE_FLOAT_32",
-            "[Channel Infos]",
-            *(f"Ch{i + 1}={name},,1,µV" for i, name in enumerate(modern)),
-        ],
-    )
-    marks = [f"Mk{i + 1}=Stimulus,S  1,{round(600 * at) + 1},1,0" for i, at in enumerate(onset_s)]
-    write(
-        tmp_path / "bv.vmrk",
-        ["Brain Vision Data Exchange Marker File, Version 1.0", "[Marker Infos]", *marks],
-    )
-    events = np.rec.fromarrays(
-        [["word"] * len(words), (600 * onset_s).round() + 1], names="type,latency"
-    )
-    eeglab = dict(
-        data=eeg,
-        srate=600.0,
-        nbchan=19,
-        pnts=18000,
-        trials=1,
-        xmin=0.0,
-        xmax=17999 / 600,
-        event=events,
-        chanlocs=np.rec.fromarrays([modern], names="labels"),
-    )
-    scipy.io.savemat(tmp_path / "lab.set", {"EEG": eeglab}, appendmat=False)
-    for name in ("npz", "csv", "fif", "bv", "lab"):
-        write(tmp_path / f"{name}.txt", words)
+ONSET_S = labfiles.rhythm(30)
+EEG = labfiles.brain(ONSET_S).round()  # so that every format can hold it
+LINE = labfiles.pulses(EEG.shape[1], ONSET_S)
+MARKS = [(at, "word") for at in ONSET_S]
+NEWER = {"T3": "T7", "T4": "T8", "T5": "P7", "T6": "P8"}
+MODERN = [NEWER.get(name, name.upper()) for name in dsi24.CHANNELS]
+DSI_EDF = {
+    f"EEG {name}-Pz": x - EEG[dsi24.CHANNELS.index("Pz")]
+    for name, x in (labfiles.by_name(EEG) | {"A1": 7, "A2": -7}).items()
+    if name != "Pz"
+}
+WRITERS = {
+    "a.npz": lambda p: np.savez(p, eeg=EEG, rate=200, channels=MODERN, trigger=LINE),
+    "a_raw.csv": lambda p: write(p, export(EEG, 200, LINE)),
+    "a_raw.fif": lambda p: labfiles.write_fif(p, EEG, MODERN, {"STI": LINE}, first_samp=77),
+    "a_eeg.edf": lambda p: labfiles.write_edf(p, DSI_EDF | {"Trigger": LINE}),
+    "a-eeg.edf": lambda p: labfiles.write_edf(p, labfiles.by_name(EEG) | {"TRG": LINE}),
+    "a.edf": lambda p: labfiles.write_edf(p, labfiles.by_name(EEG), MARKS),
+    "a.bdf": lambda p: labfiles.write_edf(p, labfiles.by_name(EEG) | {"Status": LINE}),
+    "a.vhdr": lambda p: labfiles.write_brainvision(p, EEG, [(t, "Stimulus,S  1") for t in ONSET_S]),
+    "a.set": lambda p: labfiles.write_eeglab(p, EEG, MARKS),
+    "a_eeg.set": lambda p: labfiles.write_eeglab_hdf5(p, EEG, MARKS),
+    "a.h5": lambda p: write_h5(
+        p, EEG, 50 + np.arange(len(LINE)) / 200, labfiles.text(30), 50 + ONSET_S
+    ),
+}
 
-    runs = {run.name: run for run in Data(tmp_path, tmp_path / ".cache").runs(Config())}
-    precision_uv = {"csv_raw.csv": 0.15, "sub-01/sub-01_eeg.edf": 0.05}
-    assert len(runs) == 7
-    assert runs["sub-01/sub-01_eeg.edf"].group == "sub-01"
-    for name, run in runs.items():
-        assert run.words == words
-        x, expected = (100 * silentread.windows(r, Config()) for r in (run, runs["npz.npz"]))
-        np.testing.assert_allclose(x, expected, atol=precision_uv.get(name, 1e-3), err_msg=name)
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_gives_the_same_signal_and_onsets(tmp_path, name):
+    WRITERS[name](tmp_path / name)
+    if name == "a.h5":
+        with h5py.File(tmp_path / name, "r+") as file:
+            file["metadata"].attrs["eeg_sampling_rate"] = 200
+    else:
+        write(tmp_path / "a.txt", labfiles.text(30))
+    (run,) = labfiles.load(tmp_path)
+    assert run.words == labfiles.text(30)
+    assert run.onsets.tolist() == labfiles.samples(ONSET_S).tolist()
+    np.testing.assert_allclose(run.eeg, dsi24.clean(EEG, 200), atol=1e-3)
+
+
+@pytest.mark.parametrize("name", [name for name in WRITERS if name != "a_raw.csv"])
+def test_a_file_that_is_cut_short_is_refused_by_name(tmp_path, name):
+    path = tmp_path / name
+    WRITERS[name](path)
+    path.write_bytes(path.read_bytes()[:200])
+    write(tmp_path / "a.txt", labfiles.text(30))
+    with pytest.raises(ValueError, match=name) as caught:
+        labfiles.load(tmp_path)
+    assert is_refusal(caught.value)
+
+
+def test_one_recording_under_two_names_is_refused(tmp_path):
+    for name in ("a.vhdr", "a.set"):
+        (tmp_path / name[2:]).mkdir()
+        WRITERS[name](tmp_path / name[2:] / name)
+        write(tmp_path / name[2:] / "a.txt", labfiles.text(30))
+    with pytest.raises(ValueError, match="set/a.set and vhdr/a.vhdr are identical"):
+        labfiles.load(tmp_path)
+
+
+EPOCHS = np.random.default_rng(0).normal(0, 10, (6, 19, 160))
+KINDS = ["word", "word", "probe", "word", "word", "word"]
+
+
+@pytest.mark.parametrize(
+    "words, event, kept",
+    [(6, (), [0, 1, 2, 3, 4, 5]), (5, "word", [0, 1, 3, 4, 5])],
+    ids=["all", "by code"],
+)
+def test_eeglab_epochs_are_cut_from_their_time_zero(tmp_path, words, event, kept):
+    labfiles.write_eeglab_epochs(tmp_path / "a.set", EPOCHS, KINDS, tmin=-0.2)
+    write(tmp_path / "a.txt", labfiles.text(words))
+    (run,) = labfiles.load(tmp_path, event=event)
+    windows_uv = 100 * silentread.windows(run, Config())
+    np.testing.assert_allclose(windows_uv, EPOCHS[kept, :, 40:140], atol=1e-4)
+
+
+def test_epochs_that_the_words_do_not_number_are_refused(tmp_path):
+    labfiles.write_eeglab_epochs(tmp_path / "a.set", EPOCHS, KINDS, tmin=-0.2)
+    write(tmp_path / "a.txt", labfiles.text(7))
+    with pytest.raises(ValueError, match="6 epochs, but 7 words.*exclude"):
+        labfiles.load(tmp_path)
+
+
+@pytest.mark.parametrize("options", [{"where": "kind=word"}, {"event": "word"}], ids=str)
+def test_mne_epochs_take_their_words_from_the_metadata(tmp_path, options):
+    marks = np.c_[1000 * np.arange(6), np.zeros(6, int), [1, 1, 2, 1, 1, 1]]
+    metadata = pd.DataFrame({"word": labfiles.text(6), "kind": KINDS})
+    info = mne.create_info(MODERN, 200, "eeg")
+    epochs = mne.EpochsArray(EPOCHS / 1e6, info, marks, -0.2, {"word": 1, "probe": 2})
+    epochs.metadata = metadata
+    epochs.save(tmp_path / "a-epo.fif")
+    (run,) = labfiles.load(tmp_path, **options)
+    windows_uv = 100 * silentread.windows(run, Config())
+    np.testing.assert_allclose(windows_uv, np.delete(EPOCHS, 2, 0)[..., 40:140], atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def unlabelled(tmp_path_factory, simulated, tiny):
+    """A layer-0 fit, a recording with two codes and no words file, and a list of candidates."""
+    folder = tmp_path_factory.mktemp("decode")
+    study.fit(simulated, folder / "fit", **tiny | {"layer": 0, "epochs": 1})
+    fixations = labfiles.pulses(len(LINE), ONSET_S[::10] - 0.3, 2)
+    recording = labfiles.write_fif(folder / "a_raw.fif", EEG, lines={"STI": LINE + fixations})
+    return folder / "fit", recording, write(folder / "list.txt", labfiles.text(40))
+
+
+def test_decoding_without_a_words_file_takes_the_markers_that_are_named(unlabelled, tiny):
+    decoded = study.predict(*unlabelled, event="1", cache=tiny["cache"])
+    assert [len(best) for best in decoded.best] == [10] * 30
+
+
+def test_decoding_without_a_words_file_does_not_guess_among_codes(unlabelled, tiny):
+    with pytest.raises(ValueError, match='--event.*"1" × 30, "2" × 3'):
+        study.predict(*unlabelled, cache=tiny["cache"])
 
 
 def test_hdf5_with_bursts_a_gap_and_the_one_back_task(tmp_path):
@@ -175,7 +220,7 @@ def test_the_derco_recipe(tmp_path, monkeypatch):
     exec(examples("data.md")[0], {})
     first, second = Data(Path("derco-runs"), tmp_path / "cache").runs(Config())
     assert first.words == second.words == ["the", "big", "bad_ish", "…", "ran"]
-    assert second.group == "p2"
+    assert second.group == "P2"
     np.testing.assert_allclose(
         silentread.windows(second, Config()), 1e4 * eeg[[0, 2, 4], :, 20:70], atol=1e-6
     )
@@ -213,15 +258,16 @@ def test_bad_data_are_named_before_any_training(tmp_path, capsys, quick):
     assert all(cause in out for _, cause in faults.values())
 
 
-def names(runs):
-    return {run.name for run in runs}
+def names_by_side(runs):
+    sides = splits.sides(runs, splits.assign(runs, TINY), TINY)
+    return [{run.name for run in side} for side in sides]
 
 
-def test_a_run_lost_to_rejection_does_not_move_the_split(tmp_path):
-    data, runs = Data(tmp_path, tmp_path), planted(20)
-    train, val = data.split(runs, TINY)
-    noisy = [replace(run, excluded=np.full(60, run is train[0])) for run in runs]
-    assert [*map(names, data.split(noisy, TINY))] == [names(train[1:]), names(val)]
+def test_a_run_lost_to_rejection_does_not_move_the_split():
+    runs = planted(20)
+    train, val = names_by_side(runs)
+    noisy = [replace(run, excluded=np.full(60, run.name == min(train))) for run in runs]
+    assert names_by_side(noisy) == [train - {min(train)}, val]
 
 
 @real
@@ -234,13 +280,16 @@ def test_check_names_a_real_stuck_ear_clip(capsys):
 @real
 def test_a_real_edf_file_is_read_in_microvolts_with_its_flat_last_second(capsys):
     path = SHARED / "other-formats/eegmat_rest.edf"
-    rest = signals.read_signal(path)
+    rest = formats.read_signal(path)
     assert rest.rate == 500
-    assert 5 < np.std([rest.eeg[name] for name in dsi24.CHANNELS]) < 20
+    assert 5 < np.std([rest.sensors[name] for name in dsi24.CHANNELS]) < 20
     assert "is flat for 1 of 182 s" in run_cli(capsys, "check", path)[1]
 
 
 @real
 def test_a_real_events_file_gives_each_word_once():
-    events = read_words(SHARED / "other-formats/peers_events.tsv", "item_name", ["trial_type=WORD"])
-    assert (len(events.word), events.word[0], events.onset[0]) == (256, "SCULPTURE", 741.322)
+    reading = Reading("item_name", where=("trial_type=WORD",))
+    events = read_words(SHARED / "other-formats/peers_events.tsv", reading)
+    assert len(events.word) == 256
+    assert events.word[0] == "SCULPTURE"
+    assert events.onset[0] == 741.322
