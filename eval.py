@@ -67,10 +67,10 @@ def rows_by_label(label: Array) -> list[Array]:
 
 
 def matrix(x: Any, name: str) -> Tensor:
-    """An array or a tensor as a checked (N, D) float32 tensor on the CPU."""
+    """An array or a tensor as a checked (N, D) float32 tensor, on the device where it is."""
     if not isinstance(x, Tensor):
         x = torch.from_numpy(np.array(x, np.float32))
-    x = x.detach().float().cpu()
+    x = x.detach().float()
     if x.ndim != 2 or not x.numel():
         raise ValueError(f"{name} must be (trials, features), not {tuple(x.shape)}")
     bad_rows = int((~x.isfinite()).any(dim=1).sum())
@@ -187,32 +187,32 @@ def _predictions(pred: Any, trials: Trials) -> _Predictions:
     if pred.shape != trials.target.shape:
         raise ValueError(f"pred is {tuple(pred.shape)} but target {tuple(trials.target.shape)}")
     first_row_with: dict[bytes, int] = {}
-    source = [first_row_with.setdefault(x.tobytes(), i) for i, x in enumerate(pred.numpy())]
-    return _Predictions(_unit_rows(pred), np.array(source))
+    source = [first_row_with.setdefault(x.tobytes(), i) for i, x in enumerate(pred.cpu().numpy())]
+    return _Predictions(_unit_rows(pred.to(trials.target.device)), np.array(source))
 
 
 # §2.8 Retrieval in one pool
 
 
-def top_words(pred: Tensor, target: Tensor, word: Array, scale: float) -> Array:
+def top_words(pred: Tensor, target: Tensor, word: Array, scale: float) -> Tensor:
     """§2.8: (predictions, 10), each prediction's best words, the best first.
 
     The softmax over the candidates in `target` is summed over the candidates that share a word.
     `word` numbers the candidates' words from 0.
     """
     probability = (scale * target @ pred.T).softmax(dim=0)  # (candidates, predictions)
-    mass = torch.zeros(int(word.max()) + 1, len(pred))  # (V, predictions)
-    mass.index_add_(0, torch.from_numpy(word), probability)
+    mass = pred.new_zeros(int(word.max()) + 1, len(pred))  # (V, predictions)
+    mass.index_add_(0, torch.as_tensor(word, device=pred.device), probability)
 
     # Words that end in the same token tie at layer 0. Choice: the higher number wins, on every
     # machine. This nudge is far below float32's last digit, so it changes no other order.
-    nudge = 1 + 1e-13 * torch.arange(len(mass), dtype=torch.float64)
+    nudge = 1 + 1e-13 * torch.arange(len(mass), dtype=torch.float64, device=pred.device)
     mass = (mass.T.double() + 1e-300) * nudge
-    return mass.topk(min(TOP, len(nudge))).indices.numpy()
+    return mass.topk(min(TOP, len(nudge))).indices
 
 
-def hits(pred: _Predictions, trials: Trials, pool: Array) -> Array:
-    """§2.8: (P, P), whether the prediction of trial i has the word of trial j in its top ten.
+def hits(pred: _Predictions, trials: Trials, pool: Array) -> Tensor:
+    """§2.8: (P, P), 1 where the prediction of trial i has the word of trial j in its top ten.
 
     The diagonal holds the real hits. The mean of column j is trial j's chance, its hit rate when
     the predictions are permuted in the pool: exactly what the paper's ten permutations estimate.
@@ -221,9 +221,9 @@ def hits(pred: _Predictions, trials: Trials, pool: Array) -> Array:
     distinct, copy_of = np.unique(pred.source[pool], return_inverse=True)
     best = top_words(pred.vectors[distinct], trials.target[pool], word, trials.scale[pool[0]])
     best = best[copy_of]  # (P, 10), a row for each trial again
-    in_top = np.zeros((len(pool), word.max() + 1), bool)  # (P, V)
-    np.put_along_axis(in_top, best, True, axis=1)
-    return in_top.take(word, axis=1)
+    in_top = best.new_zeros(word.max() + 1, len(pool), dtype=torch.uint8)  # (V, P)
+    in_top.scatter_(0, best.T, 1)
+    return in_top[word].T
 
 
 def _distinct_words(trials: Trials, pool: Array) -> int:
@@ -284,18 +284,20 @@ class Retrieval(NamedTuple):
         return self.top10 - self.chance
 
 
-PoolHits = tuple[Array, Array]  # a pool's rows, and its `hits`
+PoolHits = tuple[Array, Tensor]  # a pool's rows, and its `hits`
 
 
 def retrieve(trials: Trials, pools: Iterable[PoolHits]) -> Retrieval:
     """§2.8: each trial's hit rate and chance, over the pools that hold it."""
     top10, chance, words, spillover, times_pooled = np.zeros((5, len(trials.run)))
     for pool, hit in pools:
-        top10[pool] += 100 * hit.diagonal()
-        chance[pool] += 100 * hit.mean(axis=0)
+        hit = hit.float()
+        counts = torch.stack([hit.diagonal(), hit.sum(dim=0), hit.sum(dim=1)])
+        own, in_column, in_row = counts.cpu().double().numpy()
+        top10[pool] += 100 * own
+        chance[pool] += 100 * in_column / len(pool)
+        spillover[pool] += 100 * (in_row - in_row.mean()) / len(pool)
         words[pool] += _distinct_words(trials, pool)
-        words_hit = 100 * hit.mean(axis=1)  # by each prediction, among all the pool's trials
-        spillover[pool] += words_hit - words_hit.mean()
         times_pooled[pool] += 1
     times_pooled[times_pooled == 0] = math.nan
     return Retrieval(*(total / times_pooled for total in (top10, chance, words, spillover)))
@@ -570,12 +572,14 @@ def _lengths(*texts: Array) -> Array:
 
 def length_matched(trials: Trials, pools: list[PoolHits]) -> Array:
     """(N,) the within-run gain over a null that permutes only among trials of like lengths."""
-    lengths = trials.lengths
-    gain = np.full(len(lengths), math.nan)
+    gain = np.full(len(trials.run), math.nan)
     for pool, hit in pools:
-        alike = lengths[pool][:, None] == lengths[pool]  # (P, P)
-        chance = (hit & alike).sum(axis=0) / alike.sum(axis=0)
-        gain[pool] = 100 * (hit.diagonal() - chance)
+        kind = torch.as_tensor(codes(trials.lengths[pool]), device=hit.device)
+        hits_by_kind = torch.zeros(int(kind.max()) + 1, len(pool), device=hit.device)
+        hits_by_kind.index_add_(0, kind, hit.float().contiguous())  # (kinds of length, P)
+        hits_among_alike = hits_by_kind.gather(0, kind[None])[0].double()
+        chance = hits_among_alike / kind.bincount()[kind]
+        gain[pool] = 100 * (hit.diagonal() - chance).cpu().numpy()
     return gain
 
 

@@ -12,7 +12,8 @@ from __future__ import annotations
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, replace
 from difflib import SequenceMatcher
 from functools import lru_cache
@@ -427,9 +428,10 @@ def clip_loss(
     if run is not None:
         run_mates = (run[:, None] == run).fill_diagonal_(False)
         logits = logits.masked_fill(run_mates, -math.inf)
-    eeg_to_word = -logits.log_softmax(dim=1).diagonal().mean()
-    word_to_eeg = -logits.log_softmax(dim=0).diagonal().mean()
-    return (eeg_to_word + word_to_eeg) / 2
+    true_pairs = logits.diagonal()
+    eeg_to_word = logits.logsumexp(dim=1) - true_pairs  # (N,) cross-entropies
+    word_to_eeg = logits.logsumexp(dim=0) - true_pairs
+    return (eeg_to_word.mean() + word_to_eeg.mean()) / 2
 
 
 # §2.7 The split
@@ -582,23 +584,42 @@ def included_trials(runs: Sequence[Run]) -> Tensor:
     return nn.utils.rnn.pad_sequence(rows, batch_first=True)
 
 
-def batch_loss(
-    model: Decoder,
-    runs: Sequence[Run],
-    config: Config,
-    dtype: torch.dtype,
-    rng: np.random.Generator | None,
-) -> Tensor:
-    """S2: the loss of a batch of complete runs. Excluded words never reach the encoder."""
-    device = model.log_scale.device
-    included = included_trials(runs).to(device)  # (B, L)
-    x = torch.cat([windows(run, config, rng) for run in runs]).to(device)  # (N, C, T)
-    states = torch.cat([targets(run) for run in runs]).to(device)  # (N, W)
+class Batch(NamedTuple):
+    """S2: complete runs. Their excluded words have no window, and never reach the encoder."""
 
-    with _autocast(device, dtype):
-        pred = model(x.to(dtype), included)
-    target = model.embed_target(states)
-    run = included.nonzero()[:, 0] if config.mask_negatives else None
+    x: Tensor  # (N, C, T)
+    states: Tensor  # (N, W)
+    included: Tensor  # (B, L)
+
+
+def cut_batch(runs: Sequence[Run], config: Config, rng: np.random.Generator | None = None) -> Batch:
+    x = torch.cat([windows(run, config, rng) for run in runs])
+    states = torch.cat([targets(run) for run in runs])
+    return Batch(x, states, included_trials(runs))
+
+
+def on_device(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+    """The batches, in order. While a GPU works on one, a thread cuts the next."""
+    if device.type == "cpu":
+        yield from batches
+        return
+
+    def cut_next() -> list[Tensor]:
+        return [x.pin_memory() if device.type == "cuda" else x for x in next(batches, ())]
+
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(cut_next)
+        while parts := coming.result():
+            coming = thread.submit(cut_next)
+            yield Batch(*(x.to(device, non_blocking=True) for x in parts))
+
+
+def batch_loss(model: Decoder, batch: Batch, config: Config, dtype: torch.dtype) -> Tensor:
+    """S2: the forward pass runs in `dtype`, and the loss in float32."""
+    with _autocast(batch.x.device, dtype):
+        pred = model(batch.x.to(dtype), batch.included)
+    target = model.embed_target(batch.states)
+    run = batch.included.nonzero()[:, 0] if config.mask_negatives else None
     return clip_loss(pred, target, model.scale, run)
 
 
@@ -635,7 +656,7 @@ class Evaluation:
     The encoder runs once, so that the probes of §2.9 repeat only the sequence model.
     """
 
-    pred: Tensor  # (N, D) unit vectors
+    pred: Tensor  # (N, D) unit vectors, on the model's device
     target: Tensor  # (N, D) unit vectors
     words: list[str]  # (N,) as shown
     run: Array  # (N,) index of each trial's run
@@ -657,18 +678,17 @@ class Evaluation:
         self.features: list[Tensor] = []  # for each run, (its trials, D)
         self.included: list[Tensor] = []  # for each run, (1, L)
         embedded = []
-        for run in runs:
+        for batch in on_device((cut_batch([run], config) for run in runs), self.device):
             with _autocast(self.device, dtype):
-                features = model.encoder(windows(run, config).to(self.device, dtype))
-            self.features.append(features.float())
-            self.included.append(included_trials([run]).to(self.device))
-            embedded.append(model.embed_target(targets(run).to(self.device)))
+                self.features.append(model.encoder(batch.x.to(dtype)).float())
+            self.included.append(batch.included)
+            embedded.append(model.embed_target(batch.states))
 
         self.run, self.position = included_trials(runs).numpy().nonzero()
         self.words = [word for run in runs for word in compress(run.words, run.included)]
         self.scale = float(model.scale)
-        self.target = torch.cat(embedded).cpu()
-        self.pred = torch.cat(list(map(model.predict, self.features, self.included))).cpu()
+        self.target = torch.cat(embedded)
+        self.pred = torch.cat(list(map(model.predict, self.features, self.included)))
 
     @torch.no_grad()
     def predict(self, masked: Array) -> Tensor:
@@ -676,17 +696,17 @@ class Evaluation:
         trials_per_run = [len(features) for features in self.features]
         masks = torch.as_tensor(masked, device=self.device).split(trials_per_run)
         by_run = map(self.model.predict_masked, self.features, self.included, masks)
-        return torch.cat(list(by_run)).cpu()
+        return torch.cat(list(by_run))
 
     @torch.no_grad()
     def leave_one_out(self) -> Tensor:
         """Beyond S6.1: each prediction with only its own EEG withheld."""
         by_run = map(self.model.leave_one_out, self.features, self.included)
-        return torch.cat(list(by_run)).cpu()
+        return torch.cat(list(by_run))
 
     def loss(self) -> float:
         """S1: the validation loss, in batches as in training. It is logged, never selected on."""
-        run = torch.from_numpy(self.run)
+        run = torch.as_tensor(self.run, device=self.device)
         batches = max(1, steps_per_epoch(len(self.features), self.config))
         # A last run that training would drop joins the batch before it.
         batch = (run // self.config.batch_runs).clamp(max=batches - 1)
@@ -713,7 +733,8 @@ class Epoch(TypedDict, total=False):
     all_masked: Any  # with the transformer: `score` of the position-only predictions
 
 
-def _validate(out: Evaluation, score: Score, epoch: int, train_loss: float | None) -> Epoch:
+def validate(out: Evaluation, score: Score, epoch: int, train_loss: float | None) -> Epoch:
+    """S1: an epoch's entry in the history."""
     entry = {
         "epoch": epoch,
         "train_loss": train_loss,
@@ -752,14 +773,14 @@ def _train_epoch(
     rng = _seed_epoch(config, epoch)
     order: list[int] = rng.permutation(len(train)).tolist()
     steps = steps_per_epoch(len(train), config)
+    chosen = [order[step * config.batch_runs :][: config.batch_runs] for step in range(steps)]
+    batches = (cut_batch([train[i] for i in runs], config, rng) for runs in chosen)
     model.train()
     losses = []
-    for step in range(steps):
+    for step, batch in enumerate(on_device(batches, model.log_scale.device)):
         for group in optimizer.param_groups:
             group["lr"] = learning_rate((epoch - 1) * steps + step, config.epochs * steps, config)
-        first = step * config.batch_runs
-        batch = [train[i] for i in order[first : first + config.batch_runs]]
-        loss = batch_loss(model, batch, config, dtype, rng)
+        loss = batch_loss(model, batch, config, dtype)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -841,11 +862,11 @@ def fit(
             history = list(resume.history)
         else:
             best = _copied(model.state_dict())
-            history = [_validate(Evaluation(model, val, config, dtype), score, 0, None)]
+            history = [validate(Evaluation(model, val, config, dtype), score, 0, None)]
 
         for epoch in range(len(history), config.epochs + 1):
             loss = _train_epoch(model, optimizer, train, config, dtype, epoch, on_step)
-            history.append(_validate(Evaluation(model, val, config, dtype), score, epoch, loss))
+            history.append(validate(Evaluation(model, val, config, dtype), score, epoch, loss))
             if best_epoch(history) == epoch:
                 best = _copied(model.state_dict())
             if on_epoch:

@@ -1062,7 +1062,9 @@ def test_the_full_size_model_trains():
     optimizer = silentread.adamw(model, config)
     losses = []
     for _ in range(8):
-        loss = silentread.batch_loss(model, [run], config, torch.float32, None)
+        loss = silentread.batch_loss(
+            model, silentread.cut_batch([run], config), config, torch.float32
+        )
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -1100,7 +1102,9 @@ def test_each_swapped_activation_changes_the_training_loss():
 
     def loss(model):
         torch.manual_seed(0)  # the same dropout each time
-        return silentread.batch_loss(model, runs, TINY, torch.float32, None).item()
+        return silentread.batch_loss(
+            model, silentread.cut_batch(runs, TINY), TINY, torch.float32
+        ).item()
 
     assert loss(copy.deepcopy(model)) == loss(model)
     activations = [name for name, layer in model.named_modules() if isinstance(layer, nn.ELU)]
@@ -1184,7 +1188,7 @@ def test_a_batchs_loss_equals_the_plain_formula(mask_negatives):
     target = F.normalize(model.target_projection(states), dim=1)
     own_run = np.repeat([0, 1], [run.included.sum() for run in runs])
     expected = plain_loss(pred, target, model.log_scale.exp(), own_run if mask_negatives else None)
-    got = silentread.batch_loss(model, runs, config, torch.float32, None)
+    got = silentread.batch_loss(model, silentread.cut_batch(runs, config), config, torch.float32)
     torch.testing.assert_close(got, expected)
 
 

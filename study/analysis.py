@@ -9,9 +9,10 @@ from typing import Any
 import silentread
 from study import store
 from study.data import splits
-from study.decoders import crossval, jobs, models, network
+from study.decoders import crossval, models, network, sweeps
 from study.decoders.analyses import ANALYSIS, Analysis, read_analysis, write_analysis
-from study.decoders.jobs import Job
+from study.decoders.jobs import Job, embedder, make_job
+from study.decoders.workers import Workers
 from study.evidence.verdict import verdict
 from study.report import answer
 from study.text import naming
@@ -38,7 +39,7 @@ def _analyse(job: Job, folder: Path, key: str) -> Analysis:
     )
     runs = [run for run in runs if run.included.any()]
 
-    runs = jobs.embedder(job.data, job.machine).with_linear_targets(runs, runs, config)
+    runs = embedder(job.data, job.machine).with_linear_targets(runs, runs, config)
     found = crossval.cross_validate(runs, folds, config)
 
     simulated = job.data.simulated
@@ -65,12 +66,12 @@ def _analyse(job: Job, folder: Path, key: str) -> Analysis:
     )
 
 
-def analyse(data: str | Path, out: Path, **options: Any) -> Analysis:
+def analyse(data: str | Path, out: Path, jobs: int | None = None, **options: Any) -> Analysis:
     """The analysis in `out`, made unless it is there already. Nothing else is ever overwritten."""
     for name in options:
         if hasattr(silentread.Config, name) and name not in SETTINGS:
             raise ValueError(f"{name} is a setting of `fit`, and does not act on an analysis")
-    job = replace(jobs.make_job(data, "quick", **options), every_fold=True)
+    job = replace(make_job(data, "quick", **options), every_fold=True)
     key = store.digest(job.key, CODE)
     out = out.resolve()
     with store.lock(job.data.cache / "analyses" / store.digest(str(out))):
@@ -82,6 +83,8 @@ def analyse(data: str | Path, out: Path, **options: Any) -> Analysis:
                 "nothing is ever overwritten; choose another --out, or delete it"
             )
         else:
+            with Workers(jobs, [job.config], job.machine) as pool:
+                sweeps.filter_recordings(job, pool)
             with store.whole_folder(out) as folder:
                 write_analysis(folder / ANALYSIS, _analyse(job, folder, key))
                 answer.write(read_analysis(folder / ANALYSIS), folder)

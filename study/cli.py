@@ -6,6 +6,7 @@ import argparse
 import csv
 import os
 import platform
+import signal
 import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import fields
@@ -54,6 +55,22 @@ def add_device_flags(parser: Parser) -> None:
         "--precision",
         choices=("auto", "float32", "bfloat16"),
         help="of the forward pass (default: bfloat16 where the hardware has it)",
+    )
+
+
+def positive(value: str) -> int:
+    if int(value) < 1:
+        raise ValueError(value)
+    return int(value)
+
+
+def add_jobs_flag(parser: Parser) -> None:
+    parser.add_argument(
+        "--jobs",
+        type=positive,
+        metavar="N",
+        default=None,
+        help="processes side by side (default: what the cores and the memory allow)",
     )
 
 
@@ -156,6 +173,7 @@ def reproduce_flags(parser: Parser) -> None:
     )
     add_text_flag(parser)
     add_out_flag(parser)
+    add_jobs_flag(parser)
     add_reading_flags(parser)
     add_device_flags(parser)
     add_setting_flags(parser, settings_without("layer", "transformer"))  # it fits all four cells
@@ -215,6 +233,7 @@ def analyse_flags(parser: Parser) -> None:
 
     parser.add_argument("data", type=Path, help="a data folder")
     parser.add_argument("--out", type=Path, required=True, help="a new folder for the answer")
+    add_jobs_flag(parser)
     add_reading_flags(parser)
     add_setting_flags(parser, SETTINGS, presets=["quick"])
 
@@ -230,6 +249,7 @@ def analyse(data: Path, out: Path, **options: Any) -> None:
 def fit_flags(parser: Parser) -> None:
     parser.add_argument("data", type=Path, help="a data folder")
     add_out_flag(parser)
+    add_jobs_flag(parser)
     add_reading_flags(parser)
     add_device_flags(parser)
     add_setting_flags(parser, settings_without())
@@ -297,6 +317,7 @@ def sweep_flags(parser: Parser) -> None:
     add("number", type=int, choices=(1, 2, 3), help="which sweep of S3")
     add("data", type=Path, help="a data folder")
     add_out_flag(parser)
+    add_jobs_flag(parser)
     add("--dry-run", action="store_true", help="list the fits and estimate the time")
     add("--prepare", action="store_true", help="only filter and embed, for all the fits")
     add("--keep-models", action="store_true", help="keep each new fit's model and predictions")
@@ -312,20 +333,25 @@ def sweep(
     dry_run: bool = False,
     prepare: bool = False,
     keep_models: bool = False,
+    jobs: int | None = None,
     **options: Any,
 ) -> int:
-    from study.decoders import sweeps
+    from study.decoders import devices, sweeps
+    from study.decoders.workers import Workers
 
-    jobs = sweeps.make_jobs(number, data, **options)
-    print(f"Sweep {number} under the {next(iter(jobs.values())).preset} preset.", flush=True)
-    if dry_run:
-        sweeps.list_jobs(jobs, out)
-        return 0
-    if prepare:
-        sweeps.prepare(list(jobs.values()))
-        print(f"Signals and targets for {len(jobs)} fits are in the cache.")
-        return 0
-    return sweeps.sweep(jobs, out, keep_models)
+    grid = sweeps.make_jobs(number, data, **options)
+    first = next(iter(grid.values()))
+    print(f"Sweep {number} under the {first.preset} preset.", flush=True)
+    with Workers(jobs, [job.config for job in grid.values()], first.machine) as pool:
+        if dry_run:
+            sweeps.list_jobs(grid, out, pool)
+            return 0
+        if prepare:
+            sweeps.prepare(list(grid.values()), pool)
+            print(f"Signals and targets for {len(grid)} fits are in the cache.")
+            return 0
+        with devices.leaving_together():
+            return sweeps.sweep(grid, out, keep_models, pool)
 
 
 def report_flags(parser: Parser) -> None:
@@ -400,28 +426,42 @@ def parser_for(chosen: str) -> Parser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command in this process, and return its exit status."""
-    argv = sys.argv[1:] if argv is None else argv
+def _run(argv: Sequence[str], owns_process: bool) -> int:
+    interrupted = []
+
+    def on_ctrl_c(*_: object) -> None:
+        interrupted.append(True)  # a library that is being imported may raise something else
+        raise KeyboardInterrupt
+
     try:
+        if owns_process and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, on_ctrl_c)
         options = vars(parser_for(argv[0] if argv else "").parse_args(argv))
+        if owns_process and options.get("jobs", 1) is None:
+            options["jobs"] = 0  # as many as fit
         failures = COMMANDS[options.pop("command")].run(**options)
         return 1 if failures else 0
     except BrokenPipeError:  # as in `silentread decode ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except KeyboardInterrupt:
-        print("silentread: stopped; finished work is kept", file=sys.stderr)
-        return 130
-    except Exception as error:
-        if not text.is_refusal(error) and not isinstance(error, OSError):
+    except (Exception, KeyboardInterrupt) as error:
+        if interrupted or isinstance(error, KeyboardInterrupt):
+            print("silentread: stopped; any finished work is kept", file=sys.stderr)
+            return 130
+        line = text.one_line(error)
+        if line is None:
             raise
-        print(f"silentread: {printable(error)}", file=sys.stderr)
+        print(f"silentread: {line}", file=sys.stderr)
         return 1
 
 
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command in this process, and return its exit status."""
+    return _run(sys.argv[1:] if argv is None else argv, owns_process=False)
+
+
 def console() -> int:
-    """The `silentread` program. Unlike `main`, it owns its process, and may start it anew."""
+    """The `silentread` program. Unlike `main`, it may restart itself, and start workers unasked."""
     os.environ.setdefault("TQDM_MININTERVAL", "0.5" if sys.stderr.isatty() else "30")
     trains = sys.argv[1:2] in (["reproduce"], ["fit"], ["sweep"])
     if trains and platform.libc_ver()[0] == "glibc" and "SILENTREAD_RESTARTED" not in os.environ:
@@ -429,4 +469,4 @@ def console() -> int:
         tunables = ":".join(filter(None, [ALLOCATOR, os.environ.get("GLIBC_TUNABLES")]))
         environment = {**os.environ, "GLIBC_TUNABLES": tunables, "SILENTREAD_RESTARTED": "1"}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
-    return main()
+    return _run(sys.argv[1:], owns_process=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shutil
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,10 +11,12 @@ from typing import Any, NamedTuple
 from silentread import Config
 from study import store, text
 from study.data import simulate
-from study.decoders import jobs, sweeps
-from study.decoders.jobs import Job
+from study.decoders import devices, sweeps
+from study.decoders.jobs import PRESETS, Job, cache_folder, make_job
 from study.decoders.results import CELLS, CONTEXTUAL, NO_VISUAL, PLAIN, Cell, title
-from study.report import page, tables
+from study.decoders.sweeps import Task
+from study.decoders.workers import Workers
+from study.report import page
 
 RUNS = 50
 FEWEST_RUNS = 10
@@ -46,7 +50,7 @@ def variations(config: Config) -> list[Config]:
     return [*configs, replace(plain, shift_s=0.1)]
 
 
-def participant(signal: str, prose: Path | None, cache: Path) -> Path:
+def participant(signal: str, prose: Path | None, cache: Path, pool: Workers) -> Path:
     """A simulated data folder, made once for each text and signal."""
     texts = simulate.passages(prose)[:RUNS]
     if len(texts) < FEWEST_RUNS:
@@ -55,15 +59,19 @@ def participant(signal: str, prose: Path | None, cache: Path) -> Path:
         )
     path = cache / "simulated" / f"{signal}-{store.digest(texts, SIMULATOR)}"
     with store.lock(path):
-        if not path.exists():
-            simulate.simulate(path, len(texts), signal, prose)
+        is_whole = len(list(path.glob("*.tsv"))) == len(texts) and all(
+            zipfile.is_zipfile(table.with_suffix(".npz")) for table in path.glob("*.tsv")
+        )
+        if not is_whole:
+            shutil.rmtree(path, ignore_errors=True)
+            simulate.simulate(path, len(texts), signal, prose, each=pool.each)
     return path
 
 
-def impostor_jobs(job: Job, prose: Path | None) -> dict[str, Job]:
+def impostor_jobs(job: Job, prose: Path | None, pool: Workers) -> dict[str, Job]:
     found = {}
     for impostor in IMPOSTORS:
-        data = replace(job.data, place=participant(impostor.signal, prose, job.data.cache))
+        data = replace(job.data, place=participant(impostor.signal, prose, job.data.cache, pool))
         config = in_cell(job.config, impostor.cell)
         found[f"{impostor.name}: {impostor.cell}"] = replace(
             job, data=data, config=config, experiment="impostor", study=job.data.key
@@ -71,15 +79,30 @@ def impostor_jobs(job: Job, prose: Path | None) -> dict[str, Job]:
     return found
 
 
-def show(*sections: str) -> None:
-    """Parts of the report, without their Markdown."""
-    for section in sections:
-        print("\n" + section.removeprefix("### ").replace("**", "").replace("\\_", "_"), flush=True)
-    print()
+def longest_first(tasks: list[Task]) -> list[Task]:
+    """So that workers finish together. One contextual fit leads, to embed for the others."""
+
+    def cost(task: Task) -> float:
+        config = task.job.config
+        return config.window_s * config.train_fraction * (1.3 if config.transformer else 1)
+
+    ordered = sorted(tasks, key=cost, reverse=True)
+    contextual = [task for task in ordered if task.job.config.layer > 0]
+    plain = [task for task in ordered if task.job.config.layer == 0]
+    return [
+        *contextual[:1],
+        *plain[:3],
+        *sorted([*contextual[1:], *plain[3:]], key=cost, reverse=True),
+    ]
 
 
 def reproduce(
-    out: Path, data: Path | None, prose: Path | None, preset: str | None, **options: Any
+    out: Path,
+    data: Path | None,
+    prose: Path | None,
+    preset: str | None,
+    jobs: int | None = None,
+    **options: Any,
 ) -> int:
     """On `data`, or else on simulated participants who read `prose`. Returns the failed fits."""
     if data and prose:
@@ -87,29 +110,31 @@ def reproduce(
     preset = preset or ("paper" if data else "quick")
     source = text.printable(data or "a simulated participant")
     print(f"The {preset} preset, on {source}.", flush=True)
-    place = data or participant("word", prose, jobs.cache_folder(options.get("cache")))
-    job = jobs.make_job(place, preset, **options)
 
-    def by_title(configs: list[Config]) -> dict[str, Job]:
-        return {title(config, job.config): replace(job, config=config) for config in configs}
+    sizes = {name: options[name] for name in ("width", "batch_runs", "rate_hz") if name in options}
+    largest = replace(PRESETS[preset], window_s=0.9, **sizes)
+    machine = devices.choose(options.get("device"), options.get("precision", "auto"))
+    with Workers(jobs, [largest] * len(CELLS), machine) as pool:
+        place = data or participant("word", prose, cache_folder(options.get("cache")), pool)
+        job = make_job(place, preset, **options)
+        sweeps.filter_recordings(job, pool)
+        job.sides()  # bad data, or a model that cannot be had, get one line and not thirteen
 
-    cells = by_title([in_cell(job.config, cell) for cell in CELLS])
-    others = by_title(variations(job.config))
-    todo = list(sweeps.unfinished(cells | others, out).values())
-    if todo:
-        print(f"{len(todo)} fits to do: {sweeps.estimate(todo)}.", flush=True)
-        todo[0].sides()  # bad data get one line, not one for each fit
-
-    results, failed = sweeps.run_all(cells, out, keep_models=True)
-    if results:
-        show(*(tables.grouped(f"Table {n}", results) for n in (1, 2, 3)), tables.controls(results))
-    if not data:
-        others |= impostor_jobs(job, prose)
-    more, also_failed = sweeps.run_all(others, out, keep_models=False)
-    results += more
-    if results:
+        cells = [in_cell(job.config, cell) for cell in CELLS]
+        configs = [*cells, *variations(job.config)]
+        every = {title(config, job.config): replace(job, config=config) for config in configs}
         if not data:
-            show(tables.impostors(results))
-        show(page.about(results), page.claim_list(results))
+            every |= impostor_jobs(job, prose, pool)
+        todo = list(sweeps.unfinished(every, out).values())
+        if todo:
+            print(f"{len(todo)} fits to do: {sweeps.estimate(todo, pool)}.", flush=True)
+        tasks = [
+            Task(name, one, sweeps.folder(out, one), one.data is job.data and one.config in cells)
+            for name, one in every.items()
+        ]
+        results, failed = sweeps.run_all(longest_first(tasks), pool)
+    if results:
+        results.sort(key=lambda result: list(every).index(result.title))
+        print(f"\n{page.for_terminal(results)}\n")
         print(f"Wrote {text.printable(page.write(out))}")
-    return failed + also_failed
+    return failed

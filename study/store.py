@@ -6,16 +6,19 @@
 from __future__ import annotations
 
 import ast
+import errno
 import hashlib
 import json
 import os
+import re
 import shutil
+import time
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,6 +27,9 @@ if TYPE_CHECKING:
 # shape of the convolutions' weights.
 FORMAT = 2
 READABLE_FORMATS = (1, 2)
+
+WORKSHOP = ".partial-"
+Content = TypeVar("Content")
 
 ROOT = Path(__file__).parent.parent
 METHOD_FILES = ("dsi24.py", "llama_embed.py", "silentread.py", "eval.py")
@@ -41,18 +47,19 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
 
 
-def array_digest(x: Any) -> str:
-    return hashlib.sha256(x.tobytes()).hexdigest()[:20]
+def stamp(path: Path) -> tuple[int, ...]:
+    """Changes whenever a file is written to, even if it is then put back as it was."""
+    stat = path.stat()
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
 
 
 def file_digest(path: Path) -> str:
     """A short name for a file's content. A process reads each version of a file once."""
-    stat = path.stat()
-    return _content_digest(path.resolve(), stat.st_size, stat.st_mtime_ns)
+    return _content_digest(path.resolve(), stamp(path))
 
 
 @cache
-def _content_digest(path: Path, size: int, modified_ns: int) -> str:
+def _content_digest(path: Path, version: tuple[int, ...]) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:20]
 
@@ -96,17 +103,44 @@ def code_digest(*files: str, without: tuple[str, ...] = ()) -> str:
 # Writing and reading
 
 
+def _clear_partials(folder: Path) -> None:
+    """Remove what killed runs left half written. A live run holds its workshop's lock."""
+    for workshop in folder.glob(f"{WORKSHOP}*"):
+        with suppress(OSError):  # it is in use, gone, or someone else's
+            if (workshop / ".locked").exists() or time.time() - workshop.stat().st_mtime > 60:
+                with _file_lock(workshop / ".lock", timeout_s=0.01):
+                    shutil.rmtree(workshop)
+
+
+@contextmanager
+def _workshop(folder: Path) -> Iterator[Path]:
+    """A hidden folder inside `folder`, in which files are written before they get their place."""
+    folder.mkdir(parents=True, exist_ok=True)
+    _clear_partials(folder)
+    workshop = folder / f"{WORKSHOP}{uuid.uuid4().hex[:8]}"
+    workshop.mkdir()
+    try:
+        with _file_lock(workshop / ".lock"):
+            (workshop / ".locked").touch()
+            yield workshop
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # a failed write does not name its file
+            error.filename = str(folder)
+        raise
+    finally:
+        shutil.rmtree(workshop, ignore_errors=True)
+
+
 @contextmanager
 def whole(path: Path) -> Iterator[Path]:
-    """A hidden name to write a file or folder under. It takes its real name once complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex[:8]}-{path.name}")
-    try:
+    """A name to write a file or folder under. It takes its real name once it is complete."""
+    with _workshop(path.parent) as workshop:
+        partial = workshop / f"new-{path.name}"
         yield partial
+        if partial.is_file():  # safetensors ignores the umask, which the folder has followed
+            with suppress(PermissionError):  # some file systems have no modes
+                partial.chmod(workshop.stat().st_mode & 0o666)
         os.replace(partial, path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -117,14 +151,10 @@ def whole_folder(path: Path) -> Iterator[Path]:
             partial.mkdir()
             yield partial
         return
-    partial = path / f".{uuid.uuid4().hex[:8]}-partial"
-    partial.mkdir()
-    try:
-        yield partial
-        for item in partial.iterdir():
+    with _workshop(path) as workshop:
+        yield workshop
+        for item in workshop.glob("[!.]*"):
             os.replace(item, path / item.name)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -141,15 +171,43 @@ def to_json(value: Any) -> str:
     return json.dumps(plain(value), indent=1) + "\n"
 
 
-def lock(path: Path) -> AbstractContextManager:
-    """Wait until no other process is making `path`. A killed process lets go."""
+def _file_lock(path: Path, timeout_s: float | None = None) -> AbstractContextManager:
     from huggingface_hub.utils import WeakFileLock
 
+    return WeakFileLock(path, timeout=timeout_s)
+
+
+def lock(path: Path) -> AbstractContextManager:
+    """Wait until no other process is making `path`. A killed process lets go."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    return WeakFileLock(path.with_name(f".{path.name}.lock"))
+    return _file_lock(path.with_name(f".{path.name}.lock"))
+
+
+class Damaged(ValueError):
+    """A stored file cannot be read."""
+
+
+def cached(path: Path, read: Callable[[Path], Content], make: Callable[[], object]) -> Content:
+    """read(path), after one process has called `make` if the file is missing or damaged."""
+    with suppress(FileNotFoundError, Damaged):
+        return read(path)
+    with lock(path):
+        with suppress(FileNotFoundError, Damaged):
+            return read(path)  # another process was first
+        make()
+    return read(path)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise Damaged(f"{path} is damaged: {error}") from None
 
 
 def check_format(path: Path, version: object) -> None:
+    if not isinstance(version, int):
+        raise Damaged(f"{path} is damaged, or another program's: it has no format version")
     if version not in READABLE_FORMATS:
         raise ValueError(f"{path} has format {version}, and this release reads up to {FORMAT}")
 
@@ -157,21 +215,29 @@ def check_format(path: Path, version: object) -> None:
 def save(path: Path, arrays: Mapping[str, Any], **notes: Any) -> None:
     """Arrays or tensors, with notes in JSON, as one safetensors file."""
     import torch
+    from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     tensors = {name: torch.as_tensor(x).contiguous() for name, x in arrays.items()}
     with whole(path) as partial:
-        save_file(tensors, partial, {"notes": json.dumps({"format": FORMAT, **notes})})
+        try:
+            save_file(tensors, partial, {"notes": json.dumps({"format": FORMAT, **notes})})
+        except SafetensorError as error:  # it has the system's error only as text
+            number = re.search(r"(?:os error|code:) (\d+)", str(error))
+            if number is None:
+                raise
+            raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from None
 
 
 def load(path: Path) -> tuple[dict[str, Tensor], Any]:
     """The tensors and the notes that `save` wrote. The tensors are memory-mapped."""
     from safetensors import SafetensorError, safe_open
 
+    path.open("rb").close()  # safetensors reports a file that is not ours to read as missing
     try:
         with safe_open(path, "pt") as file:
             notes = json.loads((file.metadata() or {}).get("notes", "{}"))
             check_format(path, notes.get("format"))
             return {name: file.get_tensor(name) for name in file.keys()}, notes
-    except SafetensorError as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
+    except (SafetensorError, json.JSONDecodeError) as error:
+        raise Damaged(f"{path} is damaged: {error}") from None

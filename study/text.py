@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import errno
 import importlib
 import math
 import re
@@ -27,6 +28,24 @@ def is_refusal(error: BaseException) -> bool:
     package = origin.tb_frame.f_globals.get("__name__", "").partition(".")[0]
     instruction = dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]]
     return package in OUR_MODULES and instruction == "RAISE_VARARGS"
+
+
+def one_line(error: BaseException) -> str | None:
+    """What to tell the user about an error, or None if it is a fault of the code."""
+    if is_refusal(error):
+        return printable(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        where = f" at {printable(error.filename)}" if error.filename else ""
+        return f"the disk is full{where}; free some space, or move --cache or --out"
+    if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+        return printable(error)
+    torch_says_so = isinstance(error, RuntimeError) and re.search(
+        r"out of memory|allocate memory|bad_alloc|ALLOC_FAILED", str(error)
+    )
+    if isinstance(error, MemoryError | OSError) or torch_says_so:
+        which = "the GPU's memory" if re.search("CUDA|CUBLAS|CUDNN", str(error)) else "memory"
+        return f"{which} ran out; lower --batch-runs or --jobs, or use --preset quick"
+    return None
 
 
 @contextmanager

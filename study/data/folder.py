@@ -8,8 +8,9 @@ import sys
 import zipfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -17,7 +18,7 @@ from tqdm import tqdm
 import dsi24
 from silentread import Array, Config, Run
 from study import store
-from study.data import channels, pairs, prepare
+from study.data import channels, pairs, prepare, tables
 from study.data.pairs import Pair
 from study.data.prepare import Prepared
 from study.data.reading import Reading
@@ -78,6 +79,46 @@ def refuse_copies(names: Sequence[str], fingerprints: Sequence[Array]) -> None:
             )
 
 
+class Source(NamedTuple):
+    """A pair's files as they were when they were hashed."""
+
+    pair: Pair
+    reading: Reading
+    digest: str  # names their content, and how it is read
+    stamps: dict[Path, tuple[int, ...]]
+
+    def refuse_if_changed(self) -> None:
+        """Or what was read would be stored under the name of other content."""
+        for path, stamp in self.stamps.items():
+            if store.stamp(path) != stamp:
+                raise ValueError(f"{path} changed while it was being read; run the command again")
+
+
+class Filtering(NamedTuple):
+    """One recording's place in the cache."""
+
+    source: Source
+    config: Config
+    path: Path
+
+    def _filter(self) -> None:
+        pair, reading, _, _ = self.source
+        signal = pairs.read_signal(pair)
+        words = pairs.words_of(pair, reading, signal)
+        with naming(pair.recording):
+            recording = prepare.prepare(pair.name, signal, words, reading, self.config)
+        self.source.refuse_if_changed()
+        recording.save(self.path)
+
+    def prepared(self) -> Prepared:
+        return store.cached(
+            self.path, partial(Prepared.load, name=self.source.pair.name), self._filter
+        )
+
+    def fill(self) -> None:
+        self.prepared()
+
+
 @dataclass(frozen=True)
 class Data:
     """A data folder, which is only ever read, and where its caches go."""
@@ -92,19 +133,26 @@ class Data:
     def pairs(self) -> list[Pair]:
         return pairs.find_pairs(self.place, self.reading)
 
-    def digest(self, pair: Pair) -> str:
-        """A name for a pair's content, as it is now, and for how it is read."""
-        content = [store.file_digest(path) for path in pair.files]
-        names = pair.recording.name, pair.words and pair.words.suffix
-        return store.digest(content, names, asdict(self.reading), CODE)
-
     @cached_property
-    def digests(self) -> list[str]:
-        return [self.digest(pair) for pair in tqdm(self.pairs, "reading", delay=2, leave=False)]
+    def sources(self) -> list[Source]:
+        sources = []
+        for pair in tqdm(self.pairs, "reading", delay=2, leave=False):
+            files = pair.files  # which refuses a recording that is too large, before it is hashed
+            for table in (pair.words, pair.channels, pair.electrodes):
+                if table and table.stat().st_size > tables.MAX_BYTES:
+                    tables.read_text(table)  # refuses it
+            stamps = {path: store.stamp(path) for path in files}
+            content = [store.file_digest(path) for path in files]
+            names = pair.recording.name, pair.words and pair.words.suffix
+            digest = store.digest(content, names, asdict(self.reading), CODE)
+            sources.append(Source(pair, self.reading, digest, stamps))
+        return sources
 
     @cached_property
     def key(self) -> str:
-        return store.digest([pair.name for pair in self.pairs], self.digests)
+        return store.digest(
+            [pair.name for pair in self.pairs], [source.digest for source in self.sources]
+        )
 
     @cached_property
     def simulated(self) -> bool:
@@ -119,11 +167,21 @@ class Data:
     def mains_hz(self) -> float:
         """Judged from at most eight recordings, spread over the folder."""
         path = self.cache / "mains" / f"{self.key}.json"
-        if not path.exists():
-            sample = self.pairs[:: math.ceil(len(self.pairs) / 8)]
-            hums = [prepare.hum(pairs.read_signal(pair)) for pair in sample]
-            store.write_text(path, json.dumps(hums))
-        return prepare.mains_hz(json.loads(path.read_text()))
+
+        def survey() -> None:
+            sample = self.sources[:: math.ceil(len(self.sources) / 8)]
+            hums = [prepare.hum(pairs.read_signal(source.pair)) for source in sample]
+            for source in sample:
+                source.refuse_if_changed()
+            store.write_text(path, json.dumps(prepare.mains_hz(hums)))
+
+        def read(path: Path) -> float:
+            hz = store.read_json(path)
+            if hz not in (50, 60):
+                raise store.Damaged(f"{path} is damaged")
+            return hz
+
+        return store.cached(path, read, survey)
 
     def scalp(self, reference: str) -> tuple[str, ...]:
         """--channels all: the first recording's scalp EEG, less a reference that is named."""
@@ -149,32 +207,26 @@ class Data:
                 "onsets allow for the lag)"
             )
 
-    def prepared(self, pair: Pair, digest: str, config: Config) -> Prepared:
+    def filterings(self, config: Config) -> list[Filtering]:
         others = sorted(set(config.channels) - set(dsi24.CHANNELS))
         settings = config.rate_hz, config.mains_hz, config.zero_phase, config.reference, others
-        path = self.cache / "signals" / f"{store.digest(digest, settings)}.safetensors"
-        if not path.exists():
-            with store.lock(path):
-                if not path.exists():  # or another worker was first
-                    signal = pairs.read_signal(pair)
-                    words = pairs.words_of(pair, self.reading, signal)
-                    with naming(pair.recording):
-                        recording = prepare.prepare(pair.name, signal, words, self.reading, config)
-                    recording.save(path)
-        return Prepared.load(path, pair.name)
+        names = [store.digest(source.digest, settings) for source in self.sources]
+        return [
+            Filtering(source, config, self.cache / "signals" / f"{name}.safetensors")
+            for source, name in zip(self.sources, names, strict=True)
+        ]
 
     def runs(self, config: Config) -> list[Run]:
         """Every run, memory-mapped from the cache and without targets."""
         by_recording = []
         fingerprints = []
-        progress = tqdm(self.pairs, "filtering", delay=2, leave=False)
-        for pair, digest in zip(progress, self.digests, strict=True):
-            recording = self.prepared(pair, digest, config)
+        for filtering in tqdm(self.filterings(config), "filtering", delay=2, leave=False):
+            recording = filtering.prepared()
             self.check_recording(recording)
             by_recording.append((recording.reader, prepare.cut_runs(recording, config)))
             fingerprints.append(fingerprint(recording, config))
-            if recording.warning and pair.name not in self.told:
-                self.told.add(pair.name)
-                tqdm.write(printable(f"{pair.name}: {recording.warning}"), sys.stderr)
+            if recording.warning and recording.name not in self.told:
+                self.told.add(recording.name)
+                tqdm.write(printable(f"{recording.name}: {recording.warning}"), sys.stderr)
         refuse_copies([pair.name for pair in self.pairs], fingerprints)
         return with_groups(by_recording)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -94,7 +94,10 @@ class Prepared:
     def load(cls, path: Path, name: str) -> Prepared:
         tensors, notes = store.load(path)
         del notes["format"]
-        return cls(name=name, **notes | {key: x.numpy() for key, x in tensors.items()})
+        stored = notes | {key: x.numpy() for key, x in tensors.items()}
+        if {"name", *stored} != {field.name for field in fields(cls)}:
+            raise store.Damaged(f"{path} is damaged: it holds no prepared recording")
+        return cls(name=name, **stored)
 
 
 def _resample_lost(lost: Array, rate: float, new_rate: float, new_length: int) -> Array:

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import re
 import zlib
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import scipy.fft
@@ -88,7 +90,8 @@ def scalp_map(x: float, y: float) -> Array:
 
 def responses() -> dict[str, Array]:
     """(K, C, T) µV for each signal, over the 0.9 s after a word appears."""
-    rng, t = np.random.default_rng(0), np.arange(round(0.9 * RATE)) / RATE
+    rng = np.random.default_rng(0)
+    t = np.arange(round(0.9 * RATE)) / RATE
 
     def wave(x: float, y: float, peak_s: float, width_s: float, hz: float) -> Array:
         course = np.exp(-(((t - peak_s) / width_s) ** 2) / 2) * np.cos(
@@ -120,7 +123,8 @@ def responses() -> dict[str, Array]:
 
 def noise(samples: int, rng: np.random.Generator) -> Array:
     """(C, S) µV: 1/f and alpha from a source under each electrode, drift, mains and blinks."""
-    n, t = scipy.fft.next_fast_len(samples, real=True), np.arange(samples) / RATE
+    n = scipy.fft.next_fast_len(samples, real=True)
+    t = np.arange(samples) / RATE
     hz = scipy.fft.rfftfreq(n, 1 / RATE)
     alpha = np.outer(0.6 - 0.5 * SCALP[:, 1], np.exp(-((hz - 10) ** 2) / 2))  # most at the back
     density = (6 / np.maximum(hz, 0.1) + 4 * alpha).astype(np.float32)  # µV² per Hz
@@ -137,11 +141,23 @@ def noise(samples: int, rng: np.random.Generator) -> Array:
     return eeg
 
 
-def write_run(
-    path: Path, text: list[str], topic: Array, early: float, signal: str, rng: np.random.Generator
-) -> None:
-    """§2.2: present one passage. `early` is how far through the study it comes, from 0 to 1."""
-    one_back, isi_s = early < 184 / 393, 0.1 * (early < 171 / 393)
+class Passage(NamedTuple):
+    """What one run is made from."""
+
+    path: Path
+    text: list[str]
+    topic: Array
+    early: float  # how far through the study it comes, from 0 to 1
+    signal: str
+    seed: tuple[int, int]
+
+
+def write_run(passage: Passage) -> None:
+    """§2.2: present one passage."""
+    path, text, topic, early, signal, seed = passage
+    rng = np.random.default_rng(seed)
+    one_back = early < 184 / 393
+    isi_s = 0.1 if early < 171 / 393 else 0.0
     shown = 1 + one_back * (rng.random(len(text)) < 0.02)  # a one-back target repeats a word
     words = np.repeat(text, shown).tolist()
     target = np.r_[False, np.diff(np.repeat(np.arange(len(text)), shown)) == 0]
@@ -159,7 +175,8 @@ def write_run(
         "onset": np.ones((len(words), 1)),
         "press": pressed[:, None],
     }
-    present, shapes = (*SIGNALS[signal], "typography", "onset", "press"), responses()
+    present = (*SIGNALS[signal], "typography", "onset", "press")
+    shapes = responses()
     code = np.concatenate([codes[name] for name in present], axis=1, dtype=np.float32)  # (L, K)
     evoked = np.tensordot(code, np.concatenate([shapes[n] for n in present], dtype=np.float32), 1)
 
@@ -182,24 +199,32 @@ def write_run(
     path.with_suffix(".tsv").write_text("word\tonset\tduration\tisi\texclude\n" + table, "utf-8")
 
 
+def _one_by_one(function: Callable[[Passage], None], items: list[Passage], name: str) -> Iterable:
+    return map(function, tqdm(items, name, delay=2, leave=False))
+
+
 def simulate(
-    folder: Path, runs: int, signal: str = "word", text: Path | None = None, seed: int = 0
+    folder: Path,
+    runs: int,
+    signal: str = "word",
+    text: Path | None = None,
+    seed: int = 0,
+    each: Callable[..., Iterable] = _one_by_one,
 ) -> None:
     """Write an ordinary data folder of simulated runs."""
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+    if folder.exists() and (folder.is_file() or any(folder.glob("[!.]*"))):
         raise ValueError(f"{folder} is not an empty folder, and data are never overwritten")
+    if seed < 0:
+        raise ValueError(f"seed is {seed}; choose one from 0 up")
     texts = passages(text)
     if not 1 <= runs <= len(texts):
         raise ValueError(
             f"the text gives {len(texts)} runs of about 600 words, not {runs}; "
             "choose fewer runs, or a longer --text"
         )
-    with store.whole(folder.resolve()) as partial:
-        partial.mkdir()
-        for r, topic in enumerate(
-            tqdm(topics(texts[:runs]), f"simulating ({signal})", delay=2, leave=False)
-        ):
-            rng = np.random.default_rng([seed, r])
-            write_run(partial / f"run-{r + 1:04d}.npz", texts[r], topic, r / runs, signal, rng)
-        if folder.exists():
-            folder.rmdir()
+    with store.whole_folder(folder.resolve()) as partial:
+        todo = [
+            Passage(partial / f"run-{r + 1:04d}.npz", texts[r], topic, r / runs, signal, (seed, r))
+            for r, topic in enumerate(topics(texts[:runs]))
+        ]
+        list(each(write_run, todo, f"simulating ({signal})"))

@@ -28,6 +28,21 @@ def model_digest(llm: str) -> str:
     return store.digest(settings, [(shard.st_size, shard.st_mtime_ns) for shard in shards])
 
 
+def _read(path: Path) -> Array:
+    tensors, _ = store.load(path)
+    if "targets" not in tensors:
+        raise store.Damaged(f"{path} is damaged: it holds no targets")
+    return tensors["targets"].numpy()
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        _read(path)
+    except (FileNotFoundError, store.Damaged):
+        return False
+    return True
+
+
 @dataclass(frozen=True, eq=False)
 class TableRows:
     """table[rows], made only as far as it is indexed."""
@@ -55,13 +70,12 @@ class Embedder:
         how = store.digest(model_digest(llm), layer, self.exact and layer > 0, CODE)
         folder = self.cache / "targets"
         paths = [folder / f"{store.digest(run.words, how)}.safetensors" for run in runs]
-        if not all(path.exists() for path in paths):
+        if not all(map(_is_whole, paths)):
             with store.lock(folder / how):
                 texts = {path: run.words for path, run in zip(paths, runs, strict=True)}
-                missing = {path: words for path, words in texts.items() if not path.exists()}
+                missing = {path: words for path, words in texts.items() if not _is_whole(path)}
                 self._embed(missing, llm, layer)
-        states = [store.load(path)[0]["targets"].numpy() for path in paths]
-        return [replace(run, targets=x) for run, x in zip(runs, states, strict=True)]
+        return [replace(run, targets=_read(path)) for run, path in zip(runs, paths, strict=True)]
 
     def with_linear_targets(
         self, runs: Sequence[Run], every_run: Sequence[Run], config: Config
@@ -75,9 +89,11 @@ class Embedder:
         cores = sorted({core(word) for run in every_run for word in run.words})
         name = store.digest(model_digest(config.llm), cores, CODE)
         path = self.cache / "targets" / f"{name}.safetensors"
-        if not path.exists():
+
+        def make() -> None:
             store.save(path, {"targets": llama_embed.mean_embeddings(cores, config.llm)})
-        table = store.load(path)[0]["targets"].numpy()
+
+        table = store.cached(path, _read, make)
         row = {word: i for i, word in enumerate(cores)}
         return [
             replace(run, targets=TableRows(table, np.array([row[core(w)] for w in run.words])))

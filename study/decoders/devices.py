@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
@@ -44,6 +47,10 @@ def choose(device: str | None = None, precision: str = "auto") -> Machine:
         has_bfloat16 = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
     elif device in (f"cuda:{index}" for index in range(gpus)):
         torch.cuda.set_device(device)
+        # cuDNN's default for float32 is TF32, which keeps only 10 bits of the mantissa.
+        torch.backends.cudnn.allow_tf32 = precision != "float32"
+        if precision == "float32":
+            torch.backends.cuda.matmul.allow_tf32 = False
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         raise ValueError(f"there is no device {device}: torch sees the cpu and {gpus} GPUs")
@@ -68,3 +75,19 @@ def share() -> tuple[int, int]:
         raise ValueError("the Slurm array has gaps; use an unbroken range such as --array=0-7")
     task = tasks.index(_variable("SLURM_ARRAY_TASK_ID", 0))
     return task * ranks + rank, len(tasks) * ranks
+
+
+@contextmanager
+def leaving_together() -> Iterator[None]:
+    """Under torchrun, wait at the end for the other workers: it kills all once one exits with 1."""
+    workers = _variable("WORLD_SIZE", 1)
+    if "TORCHELASTIC_RUN_ID" not in os.environ or workers == 1:
+        yield
+        return
+    board, _, _ = next(torch.distributed.rendezvous("env://"))  # torchrun's own key-value store
+    key = f"silentread/finished/{_variable('TORCHELASTIC_RESTART_COUNT', 0)}"
+    yield
+    with suppress(torch.distributed.DistError):  # whoever holds the store may leave first
+        board.add(key, 1)
+        while board.add(key, 0) < workers:
+            time.sleep(0.2)

@@ -26,6 +26,7 @@ from torch.nn import (
     TransformerEncoderLayer,
 )
 
+PIECE = 2**16  # elements for each thread
 STRIP = 128  # queries that attend together
 
 
@@ -69,46 +70,77 @@ def dropout(x: Tensor, p: float) -> Tensor:
 # The convolutional block
 
 
+def elu_(x: Tensor, gain: float = 1, keep: Tensor | None = None) -> Tensor:
+    """gain × ELU(x) × keep, in place on contiguous tensors.
+
+    torch's expm1 is slow in float32. There, max(x, 2^(min(x, 0) / ln 2) − 1) takes half the time,
+    on pieces that stay in the processor's cache.
+    """
+    if x.dtype == torch.bfloat16:
+        torch.ops.aten.elu_(x, 1, gain)
+        return x if keep is None else x.mul_(keep)
+    size = PIECE * torch.get_num_threads()
+    zero = x.new_zeros(())
+    for start in range(0, x.numel(), size):
+        piece = x.view(-1)[start : start + size]
+        negative = piece.clamp(max=0).mul_(1 / math.log(2)).exp2_().sub_(1)
+        torch.maximum(piece, negative, out=piece)
+        if keep is not None:
+            kept = negative.copy_(keep.view(-1)[start : start + size])
+            torch.addcmul(zero, piece, kept, value=gain, out=piece)
+    return x
+
+
+def rows_of(x: Tensor) -> Tensor:
+    """(N, C, 1, T) with its channels last, as it lies in memory: (N, T, C)."""
+    return x.squeeze(2).mT
+
+
 class NormEluDropout(torch.autograd.Function):
     """BatchNorm, ELU and dropout in training. It works in place, and keeps two tensors and a mask.
 
-    x is (N, C, 1, T), and lies in memory with its channels last.
+    x is (N, C, 1, T), without the convolution's bias. BatchNorm takes any bias away again, so it
+    only moves the running mean, and its gradient is zero.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any, p: float) -> Tensor:
-        rows = x.permute(0, 2, 3, 1).flatten(1, 2)  # (N, T, C), as it lies in memory
+    def forward(
+        ctx: Any, x: Tensor, conv_bias: Tensor, weight: Tensor, bias: Tensor, norm: Any, p: float
+    ) -> Tensor:
+        rows = rows_of(x)
         count = rows.shape[0] * rows.shape[1]
         mean = rows.sum(1).to(weight.dtype).sum(0) / count
         variance = (rows - mean.to(x.dtype)).square_().sum(1).to(weight.dtype).sum(0) / count
-        norm.running_mean.lerp_(mean, norm.momentum)
+        norm.running_mean.lerp_(mean + conv_bias, norm.momentum)
         norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
         norm.num_batches_tracked += 1
 
-        keep = keep_mask(rows.shape, p).unsqueeze(1).permute(0, 3, 1, 2)
+        keep = keep_mask(rows.shape, p)
         ctx.eps = norm.eps
         ctx.gain = 1 / (1 - p)
         y = F.batch_norm(x, mean, variance, weight, bias, eps=norm.eps)
-        torch.ops.aten.elu_(y, 1, ctx.gain).mul_(keep)
+        y = y.contiguous(memory_format=torch.channels_last)
+        elu_(rows_of(y), ctx.gain, keep)
         ctx.save_for_backward(x, y, keep, weight, mean, (variance + norm.eps).rsqrt())
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, y, keep, weight, mean, inverse_sd = ctx.saved_tensors
-        grad = keep.to(grad.dtype).mul_(grad)
+        grad = keep.to(grad.dtype).unsqueeze(1).permute(0, 3, 1, 2).mul_(grad)
         torch.ops.aten.elu_backward(grad, 1, ctx.gain, 1, True, y, grad_input=grad)
-        grads = torch.ops.aten.native_batch_norm_backward(
+        x_grad, weight_grad, bias_grad = torch.ops.aten.native_batch_norm_backward(
             grad, x, weight, None, None, mean, inverse_sd, True, ctx.eps, [True] * 3
         )
-        return *grads, None, None
+        return x_grad, torch.zeros_like(weight), weight_grad, bias_grad, None, None
 
 
 def is_stock_block(block: Any) -> bool:
     if len(block) != 4 or not all(map(is_stock, block, (Conv1d, BatchNorm1d, ELU, Dropout))):
         return False
     conv, norm, elu, drop = block
-    plain_conv = conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
+    plain_padding = conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
+    plain_conv = plain_padding and conv.bias is not None
     plain_norm = norm.affine and norm.track_running_stats and norm.momentum is not None
     one_mode = norm.training == drop.training
     return plain_conv and plain_norm and one_mode and elu.alpha == 1 and drop.p < 1
@@ -123,7 +155,7 @@ def block_forward(block: Any, x: Tensor) -> Tensor:
     x = F.conv2d(
         x,
         conv.weight.unsqueeze(2),
-        conv.bias,
+        None if norm.training else conv.bias,
         stride=(1, *conv.stride),
         padding=(0, *conv.padding),
         dilation=(1, *conv.dilation),
@@ -131,10 +163,14 @@ def block_forward(block: Any, x: Tensor) -> Tensor:
     ).contiguous(memory_format=torch.channels_last)
     if norm.training:
         with torch.autocast("cpu", enabled=False):
-            x = NormEluDropout.apply(x, norm.weight, norm.bias, norm, drop.p)
+            x = NormEluDropout.apply(x, conv.bias, norm.weight, norm.bias, norm, drop.p)
     else:
         statistics = norm.running_mean, norm.running_var
-        x = F.elu(F.batch_norm(x, *statistics, norm.weight, norm.bias, eps=norm.eps), inplace=True)
+        x = F.batch_norm(x, *statistics, norm.weight, norm.bias, eps=norm.eps)
+        x = x.contiguous(memory_format=torch.channels_last)
+        if x.requires_grad:
+            return F.elu(x).squeeze(2)
+        elu_(rows_of(x))
     return x.squeeze(2)
 
 

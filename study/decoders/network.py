@@ -13,7 +13,7 @@ import eval as metrics
 import silentread
 from silentread import Checkpoint, Config
 from study import store
-from study.decoders import models, training
+from study.decoders import models, training, workers
 from study.decoders.jobs import Job
 from study.decoders.results import Result, read_result, write_result
 from study.decoders.training import Sides, Trained
@@ -28,7 +28,7 @@ CHECKPOINT = "checkpoint.safetensors"
 def _train(job: Job, sides: Sides, config: Config, folder: Path, title: str) -> Trained:
     """With a progress bar, and a checkpoint after each epoch. It goes on from the last one."""
     checkpoint = folder / CHECKPOINT
-    resume = models.load_checkpoint(checkpoint)[1] if checkpoint.exists() else None
+    _, resume = _checkpoint(folder) or (None, None)
     steps = silentread.steps_per_epoch(len(sides.train), config)
     done = steps * (len(resume.history) - 1) if resume else 0
     key = job.key
@@ -36,6 +36,7 @@ def _train(job: Job, sides: Sides, config: Config, folder: Path, title: str) -> 
 
         def on_epoch(state: Checkpoint) -> None:
             models.save_checkpoint(checkpoint, key, state)
+            workers.tick()
             gain = state.history[-1]["within_run"]
             bar.set_postfix_str(f"within-run {gain:.1f} pp", refresh=False)
 
@@ -65,6 +66,7 @@ def _fit(job: Job, folder: Path, keep_model: bool, title: str) -> Result:
         linear=scored.linear,
         linear_verdict=scored.linear_verdict,
         held_out=sides.held_out,
+        kept_model=keep_model,
         format=store.FORMAT,
         simulated=simulated,
         preset=job.preset,
@@ -91,12 +93,42 @@ def _fit(job: Job, folder: Path, keep_model: bool, title: str) -> Result:
     )
 
 
+def is_finished(folder: Path) -> bool:
+    """Whether a result is there and whole, with the files that were saved beside it."""
+    try:
+        result = read_result(folder / RESULT)
+    except (FileNotFoundError, store.Damaged):
+        return False
+    kept = (
+        (PREDICTIONS, LINEAR_PREDICTIONS)
+        if result.folds
+        else (MODEL, PREDICTIONS, LINEAR_PREDICTIONS)
+    )
+    return not result.kept_model or all((folder / name).exists() for name in kept)
+
+
+def _checkpoint(folder: Path) -> tuple[str, Checkpoint] | None:
+    """A damaged one is as none, and the fit starts again."""
+    try:
+        return models.load_checkpoint(folder / CHECKPOINT)
+    except (FileNotFoundError, store.Damaged):
+        return None
+
+
 def _holds_another_fit(folder: Path, key: str) -> bool:
+    if folder.name.endswith(key):  # a sweep's folder, which only this job can have written
+        return False
     if (folder / RESULT).exists():
-        return read_result(folder / RESULT).key != key
-    if (folder / CHECKPOINT).exists():
-        return models.load_checkpoint(folder / CHECKPOINT)[0] != key
-    return (folder / MODEL).exists() or (folder / PREDICTIONS).exists()  # another program's
+        try:
+            return read_result(folder / RESULT).key != key
+        except store.Damaged as error:
+            raise ValueError(f"{error}; delete its folder, or choose another --out") from None
+    unfinished = _checkpoint(folder)
+    if unfinished:
+        return unfinished[0] != key
+    return any(
+        (folder / name).exists() for name in (MODEL, PREDICTIONS, LINEAR_PREDICTIONS, "fold-1")
+    )
 
 
 def refuse_to_overwrite(folder: Path) -> None:
@@ -109,12 +141,12 @@ def refuse_to_overwrite(folder: Path) -> None:
 def run(
     job: Job, folder: Path, keep_model: bool = True, title: str | None = None
 ) -> tuple[Result, bool]:
-    """The job's result, and whether it is new. A result that is stored is never fitted again."""
+    """The job's result, and whether it is new. A finished fit is never fitted again."""
     path = folder / RESULT
     with store.lock(path):
         if _holds_another_fit(folder, job.key):
             refuse_to_overwrite(folder)
-        is_new = not path.exists()
+        is_new = not is_finished(folder)
         if is_new:
             write_result(path, _fit(job, folder, keep_model, title or job.title))
         (folder / CHECKPOINT).unlink(missing_ok=True)

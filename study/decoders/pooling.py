@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 import eval as metrics
-from silentread import Epoch
+from silentread import FOLDS, Epoch
 from study import store
-from study.decoders import network, training
+from study.decoders import network, sweeps, training
 from study.decoders.jobs import Job, make_job
 from study.decoders.results import Result, Scores, read_result, write_result
+from study.decoders.workers import Workers
 from study.evidence import predictions
 from study.evidence.predictions import Predictions
 
@@ -101,7 +102,12 @@ def _pool(job: Job, folders: Sequence[Path], out: Path) -> Result:
     )
 
 
-def _run_folds(job: Job, out: Path) -> tuple[Result, bool]:
+def _fit_fold(task: tuple[Job, Path]) -> None:
+    job, folder = task
+    network.run(job, folder, title=f"{job.title}, fold {job.config.fold}")
+
+
+def _run_folds(job: Job, out: Path, pool: Workers) -> tuple[Result, bool]:
     """The pooled result, and whether it is new. Each fold's own fit is in out/fold-N."""
     job = replace(job, every_fold=True, experiment="pooled")
     path = out / network.RESULT
@@ -110,20 +116,34 @@ def _run_folds(job: Job, out: Path) -> tuple[Result, bool]:
         foreign = (out / network.PREDICTIONS).exists() and not (out / "fold-1").exists()
         if stored != job.key or foreign or (out / network.CHECKPOINT).exists():
             network.refuse_to_overwrite(out)
-        is_new = not path.exists() or not (out / network.PREDICTIONS).exists()
+        numbers = read_result(path).folds if path.exists() else []
+        numbers = numbers or job.folds(job.data.runs(job.config)).numbers
+        folders = [out / f"fold-{fold}" for fold in numbers]
+        is_new = not all(map(network.is_finished, [out, *folders]))
         if is_new:
-            folders = []
-            for fold in job.folds(job.data.runs(job.config)).numbers:
-                own = replace(job, config=replace(job.config, fold=fold), experiment="fit")
-                folders.append(out / f"fold-{fold}")
-                network.run(own, folders[-1], title=f"{job.title}, fold {fold}")
+            jobs = [
+                replace(job, config=replace(job.config, fold=k), experiment="fit") for k in numbers
+            ]
+            tasks = list(zip(jobs, folders, strict=True))
+            if pool.trains:
+                epochs = len(tasks) * job.config.epochs
+                list(pool.each(_fit_fold, tasks, "epochs of all folds", ticks=epochs))
+            else:
+                list(map(_fit_fold, tasks))
             write_result(path, _pool(job, folders, out))
     return read_result(path), is_new
 
 
-def fit(data: str | Path, out: Path, **options: Any) -> tuple[Result, bool]:
+def fit(
+    data: str | Path, out: Path, jobs: int | None = None, **options: Any
+) -> tuple[Result, bool]:
     """`silentread fit`: one fold, or all of them."""
-    if options.get("fold") == "all":
+    every_fold = options.get("fold") == "all"
+    if every_fold:
         del options["fold"]
-        return _run_folds(make_job(data, **options), out)
-    return network.run(make_job(data, **options), out)
+    job = make_job(data, **options)
+    with Workers(jobs, [job.config] * FOLDS, job.machine) as pool:
+        sweeps.filter_recordings(job, pool)
+        if every_fold:
+            return _run_folds(job, out, pool)
+    return network.run(job, out)

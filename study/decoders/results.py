@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import math
+import sys
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -102,6 +102,7 @@ class Result:
         None  # None in a result that has no ladder; inside `linear` in JSON
     )
     held_out: str = "text"  # or "group", "sentence", "item"
+    kept_model: bool = False  # its model and predictions were saved beside it
     folds: list[int] = field(default_factory=list)  # those that were pooled, if any
 
     @property
@@ -122,10 +123,7 @@ def read_scores(scores: Any) -> Scores:
 
 def read_stored(path: Path) -> Any:
     """The JSON object in a result.json or an analysis.json."""
-    try:
-        stored = json.loads(path.read_text("utf-8"))
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
+    stored = store.read_json(path)
     store.check_format(path, stored.get("format") if isinstance(stored, dict) else None)
     return stored
 
@@ -133,11 +131,16 @@ def read_stored(path: Path) -> Any:
 def read_result(path: Path) -> Result:
     stored = read_stored(path)
     known = {f.name: stored.pop(f.name) for f in fields(Result) if f.name in stored}
-    known["config"] = stored_config(path, known["config"])
-    known.setdefault("held_out", known["config"].hold_out)
-    known["linear_verdict"] = known["linear"].pop("verdict", None)
-    known["linear"] = read_scores(known["linear"])
-    return Result(scores=read_scores(stored), **known)
+    try:
+        known["config"] = stored_config(path, known["config"])
+        known.setdefault("held_out", known["config"].hold_out)
+        known["linear_verdict"] = known["linear"].pop("verdict", None)
+        known["linear"] = read_scores(known["linear"])
+        result = Result(scores=read_scores(stored), **known)
+        float(result.scores["within_run"] + result.history[0]["within_run"])
+    except (KeyError, IndexError, TypeError, AttributeError) as error:
+        raise store.Damaged(f"{path} is damaged: a field is missing or wrong ({error})") from None
+    return result
 
 
 def write_result(path: Path, result: Result) -> None:
@@ -146,6 +149,11 @@ def write_result(path: Path, result: Result) -> None:
 
 def find_results(out: Path) -> dict[Path, Result]:
     """Every result below `out`, by its folder. A pooled result stands for those of its folds."""
-    found = {path.parent: read_result(path) for path in sorted(out.rglob("result.json"))}
+    found = {}
+    for path in sorted(out.rglob("result.json")):
+        try:
+            found[path.parent] = read_result(path)
+        except store.Damaged as error:
+            print(f"{text.printable(error)}; it is left out", file=sys.stderr)
     pooled = {folder / f"fold-{fold}" for folder, fit in found.items() for fold in fit.folds}
     return {folder: fit for folder, fit in found.items() if folder not in pooled}

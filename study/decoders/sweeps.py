@@ -7,20 +7,24 @@ import io
 import itertools
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 from silentread import CHANNELS, SAME_ISI_S, Config
 from study import store, text
+from study.data.folder import Filtering
 from study.data.pairs import words_of
 from study.decoders import devices, network, results, timing
 from study.decoders.jobs import Job, make_job, setting
 from study.decoders.results import NO_VISUAL, Result, find_results
+from study.decoders.workers import Workers
 
+WORTH_WORKERS_BYTES = 200e6  # of recordings to filter
 Jobs = Mapping[str, Job]  # by title
 BOTH = (False, True)
 TENTHS = tuple(k / 10 for k in range(1, 11))
@@ -96,33 +100,48 @@ def folder(out: Path, job: Job) -> Path:
 
 
 def unfinished(jobs: Jobs, out: Path) -> dict[str, Job]:
-    return {
-        title: job
-        for title, job in jobs.items()
-        if not (folder(out, job) / network.RESULT).exists()
-    }
+    return {title: job for title, job in jobs.items() if not network.is_finished(folder(out, job))}
 
 
-def run_all(jobs: Jobs, out: Path, keep_models: bool) -> tuple[list[Result], int]:
-    """The jobs' results, and how many failed."""
+class Task(NamedTuple):
+    title: str
+    job: Job
+    folder: Path
+    keep_model: bool
+
+
+def _attempt(task: Task) -> tuple[Result | None, str]:
+    """A fit's result and its line. One may fail, as for want of memory, while the others go on."""
+    try:
+        result, is_new = network.run(task.job, task.folder, task.keep_model, task.title)
+    except Exception as error:
+        cause = text.one_line(error) or traceback.format_exc().rstrip()
+        return None, f"failed  {task.title}: {cause}"
+    status = "fitted" if is_new else "reused"
+    origin = ", simulated" if result.simulated else ""
+    gain = result.scores["within_run"]
+    return result, f"{status}  {task.title}: {result.verdict}, within-run {gain:.1f} pp{origin}"
+
+
+def run_all(tasks: Sequence[Task], pool: Workers) -> tuple[list[Result], int]:
+    """The tasks' results, in no fixed order, and how many failed."""
+    todo = [task for task in tasks if not network.is_finished(task.folder)]
+    titles = {task.title for task in todo}
+    outcomes: Iterable[tuple[Result | None, str]] = map(_attempt, todo)
+    if pool.trains:
+        epochs = sum(task.job.config.epochs for task in todo)
+        outcomes = pool.each(_attempt, todo, "epochs of all fits", ticks=epochs)
+    reused = map(_attempt, [task for task in tasks if task.title not in titles])
     done = []
-    for title, job in jobs.items():
-        try:
-            result, is_new = network.run(job, folder(out, job), keep_models, title)
-        except Exception as error:  # out of memory, say: the other fits may be fine
-            if not text.is_refusal(error) and not isinstance(error, OSError):
-                traceback.print_exc()
-            print(f"failed  {title}: {text.printable(error)}", file=sys.stderr)
-            continue
-        done.append(result)
-        status = "fitted" if is_new else "reused"
-        origin = ", simulated" if result.simulated else ""
-        gain = result.scores["within_run"]
-        print(f"{status}  {title}: within-run {gain:.1f} pp{origin}", flush=True)
-    return done, len(jobs) - len(done)
+    for result, line in itertools.chain(reused, outcomes):
+        tqdm.write(line, sys.stdout if result else sys.stderr)
+        sys.stdout.flush()
+        if result:
+            done.append(result)
+    return done, len(tasks) - len(done)
 
 
-def estimate(jobs: Sequence[Job]) -> str:
+def estimate(jobs: Sequence[Job], pool: Workers) -> str:
     """How long the jobs will take. It reads the words, and filters and embeds nothing."""
     data = jobs[0].data
     tables = [words_of(pair, data.reading) for pair in data.pairs]
@@ -133,7 +152,8 @@ def estimate(jobs: Sequence[Job]) -> str:
         timed = [table.isi for table in tables if table.isi is not None]
         return sum(int(np.sum(np.abs(isi - isi_s) < SAME_ISI_S)) for isi in timed)
 
-    return timing.estimate([(job.config, words(job.config.isi_s)) for job in jobs], jobs[0].machine)
+    fits = [(job.config, words(job.config.isi_s)) for job in jobs]
+    return timing.estimate(fits, jobs[0].machine, pool.count if pool.trains else 1)
 
 
 def gather(out: Path) -> Path:
@@ -156,34 +176,54 @@ def gather(out: Path) -> Path:
     return path
 
 
-def prepare(jobs: Sequence[Job]) -> None:
+def filter_recordings(job: Job, pool: Workers) -> None:
+    """Side by side, where that is worth starting the workers. Otherwise `Data.runs` does it."""
+    todo = [one for one in job.data.filterings(job.config) if not one.path.exists()]
+    size = sum(stamp[0] for one in todo for stamp in one.source.stamps.values())
+    if len(todo) > 1 and size > WORTH_WORKERS_BYTES:
+        list(pool.each(Filtering.fill, todo, "filtering"))
+
+
+def _embed(job: Job) -> None:
+    job.sides()
+
+
+def prepare(jobs: Sequence[Job], pool: Workers) -> None:
     """Filter and embed all that the jobs need, and refuse bad data before any training."""
     needs: dict[tuple, Job] = {}
     for job in sorted(jobs, key=lambda job: job.config.window_s):
         c = job.config
         others = frozenset(c.channels) - set(CHANNELS)
-        needs.setdefault((c.rate_hz, c.mains_hz, c.zero_phase, others, c.llm, c.layer), job)
-    for job in needs.values():  # with the loosest settings, so that every run gets its targets
+        signal = c.rate_hz, c.mains_hz, c.zero_phase, c.reference, others
+        # With the loosest settings, so that every run gets its targets.
         loose = replace(
-            job.config, isi_s=None, train_fraction=1.0, lock="onset", shift_s=0.0, baseline=False
+            c, isi_s=None, train_fraction=1.0, lock="onset", shift_s=0.0, baseline=False
         )
-        replace(job, config=loose).sides()
+        needs.setdefault((*signal, c.llm, c.layer), replace(job, config=loose))
+    for job in needs.values():
+        filter_recordings(job, pool)
+    if pool.trains:
+        list(pool.each(_embed, list(needs.values()), "embedding"))
+    else:
+        for job in needs.values():
+            _embed(job)
 
 
-def list_jobs(jobs: Jobs, out: Path) -> None:
+def list_jobs(jobs: Jobs, out: Path, pool: Workers) -> None:
     todo = unfinished(jobs, out)
     for title in jobs:
         print(f"{'to do' if title in todo else 'done '}  {title}")
-    cost = f": {estimate(list(todo.values()))}" if todo else ""
+    cost = f": {estimate(list(todo.values()), pool)}" if todo else ""
     print(f"{len(jobs)} fits, {len(todo)} to do{cost}.")
 
 
-def sweep(jobs: Jobs, out: Path, keep_models: bool) -> int:
+def sweep(jobs: Jobs, out: Path, keep_models: bool, pool: Workers) -> int:
     """Run this worker's share of a sweep. Returns how many fits failed."""
-    prepare(list(unfinished(jobs, out).values()))
+    prepare(list(unfinished(jobs, out).values()), pool)
     worker, workers = devices.share()
     own = dict(list(jobs.items())[worker::workers])
-    _, failed = run_all(own, out, keep_models)
+    tasks = [Task(title, job, folder(out, job), keep_models) for title, job in own.items()]
+    _, failed = run_all(tasks, pool)
     if keep_models:
         done = [job for job in own.values() if (folder(out, job) / network.RESULT).exists()]
         without = sum(not (folder(out, job) / network.MODEL).exists() for job in done)
@@ -193,5 +233,8 @@ def sweep(jobs: Jobs, out: Path, keep_models: bool) -> int:
                 "delete its folder or choose another --out."
             )
     left = f"{len(unfinished(jobs, out))} of {len(jobs)} fits are unfinished"
-    print(f"Worker {worker + 1} of {workers} is done; {left}. See {text.printable(gather(out))}")
+    print(
+        f"Worker {worker + 1} of {workers} is done; {left}. See {text.printable(gather(out))}",
+        flush=True,
+    )
     return failed

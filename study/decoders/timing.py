@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 
+import eval as metrics
 import silentread
-from silentread import Config, Run
+from silentread import Batch, Config, Run
 from study.decoders import fast
 from study.decoders.devices import Machine
 
@@ -21,7 +23,7 @@ def random_runs(config: Config, count: int, target_dim: int = 4096) -> list[Run]
     run = Run(
         eeg=10 * rng.standard_normal((len(config.channels), 630 * gap), np.float32),
         onsets=onsets,
-        words=["word"] * 600,
+        words=[f"word{i % 250}" for i in range(600)],
         targets=rng.standard_normal((600, target_dim), np.float32),
         offsets=onsets + gap,
         excluded=np.arange(600) % 12 == 5,
@@ -38,7 +40,8 @@ def training_step(config: Config, runs: Sequence[Run], machine: Machine) -> Call
     rng = np.random.default_rng(0)
 
     def step() -> float:
-        loss = silentread.batch_loss(model, runs, config, machine.dtype, rng)
+        batch = Batch(*(x.to(machine.device) for x in silentread.cut_batch(runs, config, rng)))
+        loss = silentread.batch_loss(model, batch, config, machine.dtype)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -64,15 +67,37 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} minutes"
 
 
-def estimate(fits: Sequence[tuple[Config, int]], machine: Machine) -> str:
-    """How long training takes, from timed steps. A fit is its settings and its number of words."""
-    per_word_s: dict[bool, float] = {}  # of a one-second window
+def validation_pass(config: Config, runs: Sequence[Run], machine: Machine) -> Callable[[], object]:
+    """What `fit` does after each epoch."""
+    model = silentread.Decoder(config, runs[0].targets.shape[1]).to(machine.device)
+    fast.attach(model)
+
+    def validate() -> object:
+        out = silentread.Evaluation(model, runs, config, machine.dtype)
+        return silentread.validate(out, metrics.score_by_run, 0, None)
+
+    return validate
+
+
+def estimate(fits: Sequence[tuple[Config, int]], machine: Machine, side_by_side: int = 1) -> str:
+    """How long fits take, from timed passes. A fit is its settings and its number of words."""
+    per_word_s: dict[bool, tuple[float, float]] = {}  # for a window of one second
     total_s = 0.0
-    for config, words in fits:
-        if config.transformer not in per_word_s:
-            runs = random_runs(config, min(config.batch_runs, 4), 576)
-            step_s = best_seconds(training_step(config, runs, machine))
-            per_word_s[config.transformer] = step_s / (600 * len(runs) * config.window_s)
-        passes = config.epochs * (0.8 * config.train_fraction + 0.2 / 2)  # training and validation
-        total_s += per_word_s[config.transformer] * config.window_s * words * passes
-    return f"about {duration(total_s)} of training on {machine}, plus preparation"
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, threads // side_by_side))
+    try:
+        for config, words in fits:
+            if config.transformer not in per_word_s:
+                runs = random_runs(config, min(config.batch_runs, 4), 576)
+                amount = 600 * len(runs) * config.window_s
+                per_word_s[config.transformer] = (
+                    best_seconds(training_step(config, runs, machine), 2) / amount,
+                    best_seconds(validation_pass(config, runs, machine), 2) / amount,
+                )
+            train_s, validate_s = per_word_s[config.transformer]
+            epoch_s = (0.8 * config.train_fraction * train_s + 0.2 * validate_s) * words
+            total_s += config.epochs * epoch_s * config.window_s
+    finally:
+        torch.set_num_threads(threads)
+    total_s /= min(side_by_side, len(fits))
+    return f"about {duration(total_s)} of training and validation on {machine}, plus preparation"

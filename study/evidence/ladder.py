@@ -130,6 +130,11 @@ def _regressors(
         _one_hot(identity, min(64, distinct // 50)),
     ]
     own_length = [_flexible(x[rows], min(20, distinct // 20)) for x in (shown_length, core_length)]
+    # A network mixes the lengths that it sees, so the word's own enters times each neighbour's.
+    common_length = _flexible(shown_length[rows], min(8, distinct // 400))[:, 1:]
+    for k in (-1, 1):
+        beside_length = np.log1p(shown_length[beside[k]] * (beside[k] >= 0), dtype=np.float32)
+        own_length.append(common_length * beside_length[:, None])
     in_sentence = _flexible(place[rows], min(20, distinct // 50))
 
     neighbours = in_sentence.shape[1] + len(beside) * sum(x.shape[1] for x in as_neighbour)

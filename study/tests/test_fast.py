@@ -62,8 +62,12 @@ def test_the_fast_layers_give_the_stock_probes():
 def test_the_fast_layers_stay_close_to_float32_in_bfloat16():
     config = replace(TINY, transformer=True, dropout=0, transformer_dropout=0)
     stock, quicker = stock_and_fast(config)
-    exact = silentread.batch_loss(stock, planted(2), config, torch.float32, None)
-    rounded = silentread.batch_loss(quicker, planted(2), config, torch.bfloat16, None)
+    exact = silentread.batch_loss(
+        stock, silentread.cut_batch(planted(2), config), config, torch.float32
+    )
+    rounded = silentread.batch_loss(
+        quicker, silentread.cut_batch(planted(2), config), config, torch.bfloat16
+    )
     rounded.backward()
     assert rounded.item() == pytest.approx(exact.item(), rel=2**-7)
 
@@ -98,7 +102,9 @@ def test_an_edit_takes_effect_with_the_fast_layers_as_without(name):
     stock, quicker = stock_and_fast(config)
 
     def loss(model):
-        return silentread.batch_loss(model, planted(2), config, torch.float32, None).item()
+        return silentread.batch_loss(
+            model, silentread.cut_batch(planted(2), config), config, torch.float32
+        ).item()
 
     before = loss(quicker)
     assert before == pytest.approx(loss(stock), abs=1e-5)
