@@ -1,6 +1,9 @@
-"""Stored results to pages. In: a folder of result.json files. Out: report.md and its figures.
+"""Stored results to pages. Nothing here trains a model or reads EEG.
 
-`compare` says which fits may be averaged or compared, and `paper` holds the published values.
-`claims`, `tables` and `figures` each give a part of the report, and `page.write` joins them.
-`summary` gives one fit for the terminal. Nothing here trains a model or reads EEG.
+`page` makes report.md from a folder of result.json files. `compare` says which fits may be
+averaged or compared, and `paper` holds the published values. `opening`, `overview`, `verdicts`,
+`claims`, `tables` and `figures` each give a part. `summary` gives one fit for the terminal.
+
+`answer` does the same for an analysis, from `questions`, `answer_figures` and `montage`.
+Both pages share `markup` and `drawing`.
 """

@@ -1,4 +1,4 @@
-"""The paper's claims, each tested in a study's fits against a 95% interval."""
+"""The paper's claims, each seen, not seen or not run in a study's fits."""
 
 from __future__ import annotations
 
@@ -13,11 +13,14 @@ import eval as metrics
 from silentread import CHANNELS
 from study import text
 from study.decoders.results import CONTEXTUAL, NO_VISUAL, PLAIN, Result
+from study.evidence.ladder import RUNGS, rungs_shown
 from study.report import compare
 from study.report.compare import Fits, Level, select
+from study.report.tables import mean_and_sd
 
 Weights = Mapping[Level, float]  # a contrast is the sum of each level's weight times its gain
 SMALL_PP = 1.0  # "no difference" is seen when the whole interval is nearer to zero than this
+SEEDS_DIFFER_PP = 1.4  # in the within-run gain, as measured under the quick preset
 OTHER_SWEEP = {1: 3, 3: 1}  # these two share some factors, so either can stand in
 
 
@@ -33,9 +36,10 @@ def difference(factor: str, level: Level, minus: Level) -> Contrast:
 
 
 def last_doubling(fractions: Sequence[float]) -> Weights:
-    """The most data, less the fraction that is nearest to half of it."""
+    """The most data, less about half of it. With no such fraction, the claim is not run."""
     *smaller, most = sorted(fractions)
-    half = min(smaller, key=lambda fraction: abs(fraction - most / 2))
+    about_half = [fraction for fraction in smaller if 0.35 < fraction / most < 0.65]
+    half = min(about_half, key=lambda fraction: abs(fraction - most / 2), default=most / 2)
     return {most: 1, half: -1}
 
 
@@ -55,17 +59,11 @@ class Claim:
     contrast: Contrast | None = None
     above: float = 0.0  # pp
     below: float = math.inf
-    built_in: bool = True  # the simulator is made so that it holds
+    words: str | None = None  # "all", "rare" or "mid": those that must be decoded beyond length
 
 
 CLAIMS = (
-    Claim("§3.1 Words are decodable within a passage", sweep=1, where={"cell": PLAIN}),
-    Claim(
-        "Beyond the paper: word length does not explain that",
-        sweep=1,
-        metric="selection_free_length_matched",
-        where={"cell": PLAIN},
-    ),
+    Claim("§3.1 Words are decodable within a passage", sweep=1, where={"cell": PLAIN}, words="all"),
     Claim(
         "§3.1 Contextual targets and the transformer add context tracking",
         sweep=1,
@@ -77,7 +75,6 @@ CLAIMS = (
         sweep=1,
         metric="position_only",
         where={"cell": CONTEXTUAL},
-        built_in=False,
     ),
     Claim(
         "§3.2 A gain remains once position is subtracted",
@@ -86,13 +83,18 @@ CLAIMS = (
         where={"cell": CONTEXTUAL},
     ),
     Claim(
-        "§3.3 Rare words are decodable", sweep=1, metric="within_run_rare", where={"cell": PLAIN}
+        "§3.3 Rare words are decodable",
+        sweep=1,
+        metric="within_run_rare",
+        where={"cell": PLAIN},
+        words="rare",
     ),
     Claim(
         "§3.3 Mid-frequency words are decodable",
         sweep=1,
         metric="within_run_mid",
         where={"cell": PLAIN},
+        words="mid",
     ),
     Claim(
         "§3.4 The gain grows with each decade of data",
@@ -150,13 +152,11 @@ CLAIMS = (
         "§3.7 Baseline subtraction costs gain",
         sweep=1,
         contrast=difference("baseline", False, minus=True),
-        built_in=False,
     ),
     Claim(
         "§3.7 Masking within-run negatives costs gain",
         sweep=1,
         contrast=difference("mask_negatives", False, minus=True),
-        built_in=False,
     ),
 )
 
@@ -166,23 +166,30 @@ class Estimate(NamedTuple):
     margin: float  # half the width of its 95% interval; NaN if it has none
 
 
+def _text_sd(fit: Result) -> float:
+    """What people who read the same text add to the standard error of a fit's gain."""
+    return math.sqrt(np.mean([entry["runs"].get("text_variance", 0) for entry in fit.history[1:]]))
+
+
 def contrast(terms: Sequence[tuple[float, Result]], metric: str) -> Estimate:
     """The sum of each weight times its fit's score.
 
-    Selection-free gains on the same runs are paired, run by run. Otherwise the fits' margins are
-    added, which errs wide.
+    Selection-free gains on one fold's runs are paired, run by run. What cannot be paired is added
+    as if the fits' errors never cancelled, which errs wide.
     """
     value = sum(weight * fit.scores[metric] for weight, fit in terms)
 
     _, first = terms[0]
     same_runs = all(fit.validation_runs == first.validation_runs for _, fit in terms)
-    if metric == "selection_free" and same_runs:
+    if metric == "selection_free" and len(terms) > 1 and same_runs and not first.folds:
         by_run = np.zeros(len(first.selection_free_by_run))
+        text_sd = 0.0
         for weight, fit in terms:
             by_run += weight * np.array(fit.selection_free_by_run, float)
+            text_sd += abs(weight) * _text_sd(fit)
         runs = first.history[0]["runs"]
-        margin = metrics.margin(by_run, np.array(runs["unit"]), np.array(runs["trials"]))
-        return Estimate(value, margin)
+        unit = np.array(runs["unit"])
+        return Estimate(value, metrics.margin(by_run, unit, np.array(runs["trials"]), text_sd**2))
 
     margin = 0.0
     for weight, fit in terms:
@@ -218,23 +225,73 @@ def _evidence(claim: Claim, study: Fits) -> Fits:
     return fits
 
 
-def line(claim: Claim, study: Fits) -> str:
-    """One claim: seen, not seen or not tested, with its figure."""
-    estimates = _estimates(claim, _evidence(claim, study))
-    if not estimates:
-        return f"- {claim.sentence}: **not tested**."
-    value, margin = np.mean(estimates, axis=0)
-    seen = claim.above < value - margin and value + margin < claim.below
+def seeds_differ(study: Fits, metric: str) -> float:
+    """The root mean square difference between two seeds, from the study's own if it has several."""
+    own = [fit for fit in study if fit.experiment != "impostor"]
+    sets = [list(matched.values()) for matched in compare.matched_sets(own, "seed")]
+    variances = [np.var(compare.values(fits, metric), ddof=1) for fits in sets]
+    return math.sqrt(2 * np.mean(variances)) if variances else SEEDS_DIFFER_PP
 
-    if math.isnan(margin):
-        status = "**not tested**, for want of an interval"
-    elif seen and claim.built_in and study[0].simulated:
-        status = "**seen** (a check of the pipeline)"
-    elif seen:
-        status = "**seen**"
-    elif study[0].preset == "quick":
-        status = "**not tested at the paper's size**"
+
+def _is_beyond_length(fit: Result, words: str) -> bool:
+    """Whether the fit's verdict is `word`, and would be for these words alone."""
+    if fit.verdict != "word":
+        return False
+    if words == "all":
+        return True
+    if not fit.has_ladder:  # the older rule
+        return fit.scores[f"length_matched_{words}_low"] > 0
+    own = {key + end: fit.scores[f"{words}_{key}{end}"] for key in RUNGS for end in ("", "_low")}
+    return "dprime_beyond_length" in RUNGS[: rungs_shown(own)]
+
+
+def _most(outcomes: Sequence[bool]) -> bool:
+    return sum(outcomes) > len(outcomes) / 2
+
+
+class Finding(NamedTuple):
+    status: str  # "seen", "not seen" or "not run"
+    figure: str = ""  # one estimate with its 95% interval, or the mean ± SD of several
+    remark: str = ""
+
+
+def judge(claim: Claim, study: Fits) -> Finding:
+    """Several estimates have no joint interval here, so most must hold by their own."""
+    fits = _evidence(claim, study)
+    estimates = _estimates(claim, fits)
+    if not estimates:
+        return Finding("not run")
+
+    def holds(value: float, margin: float) -> bool:
+        return claim.above < value - margin and value + margin < claim.below
+
+    values = [estimate.value for estimate in estimates]
+    held = [holds(*estimate) for estimate in estimates]
+    if len(estimates) == 1:
+        figure = text.interval(metrics.with_interval("gain", *estimates[0]), "gain")
     else:
-        status = "**not seen**"
-    figure = text.interval(metrics.with_interval("gain", value, margin), "gain")
-    return f"- {claim.sentence}: {status}; {figure} pp."
+        figure = f"{mean_and_sd(values)}; holds in {sum(held)} of {len(held)}"
+
+    if all(math.isnan(estimate.margin) for estimate in estimates):
+        return Finding("not seen", figure, "it has no interval")
+    if not _most(held):
+        return Finding("not seen", figure)
+    if claim.contrast:
+        seeds = seeds_differ(study, claim.metric)
+        if not holds(float(np.mean(values)), seeds / math.sqrt(len(values))):
+            return Finding("not seen", figure, f"seeds differ by {seeds:.1f} pp")
+    if claim.words:
+        beyond = [_is_beyond_length(fit, claim.words) for fit in select(fits, **claim.where)]
+        if not _most(beyond):
+            return Finding("not seen", figure, "not shown beyond length")
+        return Finding("seen", figure, "beyond length too")
+    return Finding("seen", figure)
+
+
+def table(study: Fits) -> str:
+    rows = []
+    for claim in CLAIMS:
+        status, figure, remark = judge(claim, study)
+        status = f"**{status}**: {remark}" if remark else f"**{status}**"
+        rows.append([claim.sentence, status, figure])
+    return text.table(["claim", "here", "gain or difference, pp"], rows)

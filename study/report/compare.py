@@ -1,6 +1,7 @@
 """Which fits may be averaged or compared: those on the same data that match in all else.
 
 A study is the fits that share their data, their code and every setting that no sweep varies.
+A result that pools folds is one fit, and is never set beside those of single folds.
 A factor is the name of a setting, or "cell" for the layer and the transformer together.
 A level is a factor's value.
 """
@@ -17,6 +18,7 @@ import numpy as np
 
 from study.decoders.results import CELLS, Cell, Result, in_words
 from study.decoders.sweeps import FACTORS
+from study.evidence.describe import PROBES
 
 Fits = Sequence[Result]
 Level = Any  # a setting's value as Config holds it, or a Cell
@@ -32,7 +34,7 @@ def studies(results: Fits) -> list[list[Result]]:
     found: dict[tuple, list[Result]] = {}
     for fit in sorted(results, key=lambda fit: fit.finished, reverse=True):
         fixed = [value for name, value in asdict(fit.config).items() if name not in VARIED]
-        shared = (fit.study, fit.code, fit.preset, *fixed)
+        shared = (fit.study, fit.code, fit.preset, *fit.folds, *fixed)
         found.setdefault(shared, []).append(fit)
     return list(found.values())
 
@@ -50,18 +52,37 @@ def select(fits: Fits, **levels: Level) -> list[Result]:
     return list(fits)
 
 
+def _with_most_data(fits: Fits) -> list[Result]:
+    most = max((fit.config.train_fraction for fit in fits), default=1.0)
+    return select(fits, train_fraction=most)
+
+
 def sweep_fits(study: Fits, sweep: int) -> list[Result]:
     """The fits that stand for a sweep: its own, or else those from `fit` and `reproduce`."""
     fits = [fit for fit in study if fit.experiment == f"sweep{sweep}"]
     if not fits:
-        fits = [fit for fit in study if fit.experiment == "fit"]
+        fits = [fit for fit in study if fit.experiment in ("fit", "pooled")]
     if sweep == 2:  # the only one that varies the amount of training data
         return fits
-    most_data = max((fit.config.train_fraction for fit in fits), default=1.0)
-    return select(fits, train_fraction=most_data)
+    return _with_most_data(fits)
+
+
+def main_fits(study: Fits) -> list[Result]:
+    """The fits that speak for the study's own participants."""
+    return sweep_fits(study, 1) or sweep_fits(study, 3) or _with_most_data(sweep_fits(study, 2))
+
+
+def has_sweep(study: Fits, sweep: int) -> bool:
+    return any(fit.experiment == f"sweep{sweep}" for fit in study)
 
 
 # Comparing the levels of a factor
+
+
+def _distinct_training(by_fraction: dict[Level, Result]) -> dict[Level, Result]:
+    """Fractions that round to the same training runs are one point, at the largest of them."""
+    kept = {by_fraction[fraction].train_trials: fraction for fraction in sorted(by_fraction)}
+    return {fraction: by_fraction[fraction] for fraction in kept.values()}
 
 
 def matched_sets(fits: Fits, factor: str) -> list[dict[Level, Result]]:
@@ -73,7 +94,10 @@ def matched_sets(fits: Fits, factor: str) -> list[dict[Level, Result]]:
         shared = tuple(getattr(fit.config, name) for name in other_settings)
         matched = sets.setdefault(shared, {})
         matched[level_of(fit, factor)] = fit
-    return [matched for matched in sets.values() if len(matched) > 1]
+    found = list(sets.values())
+    if factor == "train_fraction":
+        found = [_distinct_training(matched) for matched in found]
+    return [matched for matched in found if len(matched) > 1]
 
 
 def _order(level: Level) -> tuple[float, str]:
@@ -112,6 +136,11 @@ def values(fits: Fits, metric: str) -> list[float]:
 
 def mean(fits: Fits, metric: str) -> float:
     return float(np.mean(values(fits, metric)))
+
+
+def is_probed(fits: Fits, metric: str) -> bool:
+    """False for a position probe in fits with no transformer, where it is zero by construction."""
+    return not metric.startswith(PROBES) or any(fit.config.transformer for fit in fits)
 
 
 # §3.4 Scaling with the training data

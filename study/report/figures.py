@@ -8,33 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-from silentread import Array
-from study import store
-from study.decoders.results import CONTEXTUAL, PLAIN, Cell, in_words
-from study.report import compare
+from study.decoders.results import CONTEXTUAL, PLAIN, Cell, Scores, in_words
+from study.report import compare, markup
 from study.report.compare import Fits, Groups, select
-from study.report.tables import heading, label
+from study.report.drawing import COLOURS, add_legend, mean_and_error, new_figure
+from study.report.tables import FACTOR_NAMES, label
 
-COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")  # Okabe and Ito
 MARKERS = "os^Dv*"
 GAIN = "gain (pp)"
-AXIS_LABELS = {
-    "window_s": "window length (s)",
-    "shift_s": "largest shift in training (s)",
-    "lr": "learning rate",
-    "batch_runs": "runs in a batch",
-    "baseline": "baseline subtraction",
-    "mask_negatives": "same-run negatives masked",
-    "learn_temperature": "temperature learned",
-    "lock": "window lock",
-    "cell": "targets and sequence model",
-    "channels": "channels",
-}
 
 # The metrics that share a panel
 WITHIN_RUN = ("within_run",)
@@ -50,25 +34,21 @@ CORRECTED_BINS = (
 
 class Panel(NamedTuple):
     title: str
-    paint: Callable[[Axes], None] | None  # None if its fits were not run
+    paint: Callable[[Axes], None]
+    groups: list[Fits]  # those behind each bar or point; none if they were not run
 
 
 class Curve(NamedTuple):
     name: str
-    x: Array  # (points,)
-    y: Array  # (points, fits)
+    points: Mapping[float, Sequence[Scores]]  # at each x, the scores of each fit
+    metric: str
 
 
 # Bars and lines
 
 
-def _error_bar(fits: Fits, metric: str) -> float:
-    """The SD over fits, or half of a single fit's 95% interval."""
-    values = compare.values(fits, metric)
-    if len(values) > 1:
-        return float(np.std(values, ddof=1))
-    high = fits[0].scores.get(f"{metric}_high", math.nan)
-    return high - values[0]
+def _scores(fits: Fits) -> list[Scores]:
+    return [{**fit.scores, "epoch": fit.epoch} for fit in fits]
 
 
 def _paint_bars(ax: Axes, groups: Groups, factor: str, metrics: Sequence[str]) -> None:
@@ -77,18 +57,20 @@ def _paint_bars(ax: Axes, groups: Groups, factor: str, metrics: Sequence[str]) -
     for m, metric in enumerate(metrics):
         for place, fits in enumerate(groups.values()):
             x = place + (m + 0.5) * width - 0.4
-            y = compare.values(fits, metric)
-            error = _error_bar(fits, metric)
+            mean, error = mean_and_error(_scores(fits), metric)
             legend = label(metric) if place == 0 and len(metrics) > 1 else None
-            ax.bar(x, np.mean(y), width, yerr=error, capsize=2, color=COLOURS[m], label=legend)
+            ax.bar(x, np.nan_to_num(mean), width, color=COLOURS[m], label=legend)
+            ax.errorbar(x, mean, error, color="black", capsize=2)
             if len(fits) > 1:
                 spread = width * np.linspace(-0.3, 0.3, len(fits))
-                ax.plot(x + spread, y, "k.", ms=2, alpha=0.3)
+                ax.plot(x + spread, compare.values(fits, metric), "k.", ms=2, alpha=0.3)
 
-    ticks = [f"{in_words(level)}\nn = {len(fits)}" for level, fits in groups.items()]
+    ticks = []
+    for level, fits in groups.items():
+        ticks.append(in_words(level) if len(fits) == 1 else f"{in_words(level)}\nn = {len(fits)}")
     ax.set_xticks(range(len(groups)), ticks)
     ax.axhline(0, color="black", lw=0.8)
-    ax.set_xlabel(AXIS_LABELS[factor])
+    ax.set_xlabel(FACTOR_NAMES.get(factor, factor))
     if len(metrics) > 1:
         ax.set_ylabel(GAIN)
     elif metrics[0] == "epoch":
@@ -98,16 +80,22 @@ def _paint_bars(ax: Axes, groups: Groups, factor: str, metrics: Sequence[str]) -
 
 
 def _paint_curves(ax: Axes, curves: Sequence[Curve], xlabel: str, ylabel: str) -> None:
-    """A line for each curve: the mean over its fits, in a band of ± SD."""
-    for i, curve in enumerate(curves):
-        points, fits = curve.y.shape
-        mean = curve.y.mean(axis=1)
-        sd = curve.y.std(axis=1, ddof=1) if fits > 1 else 0.0
-        colour = COLOURS[i % len(COLOURS)]
-        marker = MARKERS[i % len(MARKERS)]
-        every = 1 + points // 15  # at most 15 markers
-        ax.plot(curve.x, mean, color=colour, label=curve.name, marker=marker, ms=4, markevery=every)
-        ax.fill_between(curve.x, mean - sd, mean + sd, color=colour, alpha=0.15, lw=0)
+    for i, (name, points, metric) in enumerate(curves):
+        mean, error = np.array([mean_and_error(fits, metric) for fits in points.values()]).T
+        every = 1 + len(points) // 15  # at most 15 markers
+        ax.errorbar(
+            list(points),
+            mean,
+            error,
+            color=COLOURS[i % len(COLOURS)],
+            label=name,
+            marker=MARKERS[i % len(MARKERS)],
+            ms=4,
+            markevery=every,
+            errorevery=every,
+            elinewidth=1,
+            capsize=2,
+        )
     if ylabel.endswith(GAIN):
         ax.axhline(0, color="black", lw=0.8)
     ax.set(xlabel=xlabel, ylabel=ylabel)
@@ -118,15 +106,15 @@ def _paint_scaling(ax: Axes, arms: Mapping[Cell, Groups], metrics: Sequence[str]
     curves = []
     for cell, arm in arms.items():
         fractions = np.array(list(arm))
+        points = {fraction: _scores(fits) for fraction, fits in arm.items()}
         for metric in metrics:
             name = label(metric)
             if len(metrics) == 1:
                 line = compare.log_linear(arm, metric)
                 fitted = line.at_all_data + line.slope * np.log10(fractions)
                 ax.plot(fractions, fitted, "k:", lw=1)
-                name = f"{cell}: {line.slope:+.1f} pp per decade"
-            gains = np.array([compare.values(fits, metric) for fits in arm.values()])
-            curves.append(Curve(name, fractions, gains))
+                name = f"{cell}: {line.slope:+.1f} per decade"
+            curves.append(Curve(name, points, metric))
     _paint_curves(ax, curves, "share of the training runs (log scale)", GAIN)
     ax.set_xscale("log")
     ax.set_xticks([0.1, 0.2, 0.5, 1], ["0.1", "0.2", "0.5", "1"])
@@ -137,54 +125,51 @@ def _paint_scaling(ax: Axes, arms: Mapping[Cell, Groups], metrics: Sequence[str]
 
 
 def _bar_panel(title: str, fits: Fits, factor: str, metrics: Sequence[str] = WITHIN_RUN) -> Panel:
-    groups = compare.by_level(fits, factor)
-    if not groups:
-        return Panel(title, None)
-    return Panel(title, partial(_paint_bars, groups=groups, factor=factor, metrics=metrics))
+    by_level = compare.by_level(fits, factor)
+    groups = {level: own for level, own in by_level.items() if compare.is_probed(own, metrics[0])}
+    paint = partial(_paint_bars, groups=groups, factor=factor, metrics=metrics)
+    return Panel(title, paint, list(groups.values()))
 
 
 def _scaling_panel(title: str, study: Fits, cells: Sequence[Cell], metrics: Sequence[str]) -> Panel:
-    arms = {}
-    for cell in cells:
-        arm = compare.by_fraction(study, cell)
-        if arm:
-            arms[cell] = arm
-    if not arms:
-        return Panel(title, None)
-    return Panel(title, partial(_paint_scaling, arms=arms, metrics=metrics))
+    by_cell = {cell: compare.by_fraction(study, cell) for cell in cells}
+    arms = {cell: arm for cell, arm in by_cell.items() if arm}
+    paint = partial(_paint_scaling, arms=arms, metrics=metrics)
+    return Panel(title, paint, [fits for arm in arms.values() for fits in arm.values()])
 
 
 def _history_panel(
     title: str, fits: Fits, key: Literal["within_run", "val_loss"], ylabel: str
 ) -> Panel:
     unmasked = select(fits, mask_negatives=False)  # masking puts the loss on another scale
+    cells = compare.by_level(unmasked, "cell")
     curves = []
-    for cell, group in compare.by_level(unmasked, "cell").items():
-        histories = [[entry[key] for entry in fit.history] for fit in group]
-        by_epoch = np.array(histories, float).T  # (epochs, fits)
-        curves.append(Curve(str(cell), np.arange(len(by_epoch)), by_epoch))
-    if not curves:
-        return Panel(title, None)
-    return Panel(title, partial(_paint_curves, curves=curves, xlabel="epoch", ylabel=ylabel))
+    for cell, group in cells.items():
+        points: dict[float, list[Scores]] = {}
+        for fit in group:
+            for entry in fit.history:
+                points.setdefault(entry["epoch"], []).append({key: entry[key]})
+        curves.append(Curve(str(cell), points, key))
+    paint = partial(_paint_curves, curves=curves, xlabel="epoch", ylabel=ylabel)
+    return Panel(title, paint, list(cells.values()))
 
 
 # The paper's figures
 
 
-def _grids(study: Fits) -> dict[str, Fits]:
-    """Sweeps 1 and 3 by title. Where neither was run, the same fits stand for both."""
-    sweep1 = compare.sweep_fits(study, 1)
-    if any(fit.experiment in ("sweep1", "sweep3") for fit in study):
-        return {"Sweep 1": sweep1, "Sweep 3": compare.sweep_fits(study, 3)}
-    return {"All cells": sweep1}
+def _sweeps(study: Fits) -> dict[str, Fits]:
+    """Those of Sweeps 1 and 3 that were run, by title."""
+    run = [sweep for sweep in (1, 3) if compare.has_sweep(study, sweep)]
+    return {f"Sweep {sweep}": compare.sweep_fits(study, sweep) for sweep in run}
 
 
 def _cell_panels(study: Fits, metrics: Sequence[str]) -> list[Panel]:
-    return [_bar_panel(title, fits, "cell", metrics) for title, fits in _grids(study).items()]
+    grids = _sweeps(study) or {"By cell": compare.sweep_fits(study, 1)}
+    return [_bar_panel(title, fits, "cell", metrics) for title, fits in grids.items()]
 
 
 def _position_panels(study: Fits) -> list[Panel]:
-    fits = compare.sweep_fits(study, 1) or compare.sweep_fits(study, 3)
+    fits = compare.main_fits(study)
     return [
         *_cell_panels(study, PROBES),
         _bar_panel("Position-corrected, by frequency", fits, "cell", CORRECTED_BINS),
@@ -194,22 +179,26 @@ def _position_panels(study: Fits) -> list[Panel]:
 
 def _scaling_panels(study: Fits) -> list[Panel]:
     return [
-        _scaling_panel("Within-run gain", study, [PLAIN, CONTEXTUAL], WITHIN_RUN),
-        _scaling_panel(f"Regimes, {PLAIN}", study, [PLAIN], REGIMES),
-        _scaling_panel(f"Regimes, {CONTEXTUAL}", study, [CONTEXTUAL], REGIMES),
-        _scaling_panel(f"Frequency bins, {PLAIN}", study, [PLAIN], BINS),
-        _scaling_panel(f"Frequency bins, {CONTEXTUAL}", study, [CONTEXTUAL], BINS),
+        _scaling_panel(
+            "Within-run gain, with a dotted fit", study, [PLAIN, CONTEXTUAL], WITHIN_RUN
+        ),
+        _scaling_panel(f"The three gains, {PLAIN}", study, [PLAIN], REGIMES),
+        _scaling_panel(f"The three gains, {CONTEXTUAL}", study, [CONTEXTUAL], REGIMES),
+        _scaling_panel(f"By frequency, {PLAIN}", study, [PLAIN], BINS),
+        _scaling_panel(f"By frequency, {CONTEXTUAL}", study, [CONTEXTUAL], BINS),
     ]
 
 
 def _ablation_panels(study: Fits) -> list[Panel]:
-    sweep3 = compare.sweep_fits(study, 3)
-    return [
-        _bar_panel("Regimes", sweep3, "channels", REGIMES),
-        _bar_panel("Frequency bins", sweep3, "channels", BINS),
-        _bar_panel(str(PLAIN), select(sweep3, cell=PLAIN), "channels"),
-        _bar_panel(str(CONTEXTUAL), select(sweep3, cell=CONTEXTUAL), "channels"),
+    fits = compare.sweep_fits(study, 3)
+    found = [
+        _bar_panel("The three gains", fits, "channels", REGIMES),
+        _bar_panel("By frequency", fits, "channels", BINS),
     ]
+    if compare.has_sweep(study, 3):
+        for cell in (PLAIN, CONTEXTUAL):
+            found.append(_bar_panel(str(cell), select(fits, cell=cell), "channels"))
+    return found
 
 
 def _window_panels(study: Fits) -> list[Panel]:
@@ -217,9 +206,8 @@ def _window_panels(study: Fits) -> list[Panel]:
         _bar_panel("Lock", compare.sweep_fits(study, 1), "lock"),
         _bar_panel("Length", compare.sweep_fits(study, 3), "window_s"),
     ]
-    grids = _grids(study)
-    for name, fits in grids.items():
-        title = f"Jitter, {name}" if len(grids) > 1 else "Jitter"
+    grids = {f"Jitter, {name}": fits for name, fits in _sweeps(study).items()}
+    for title, fits in (grids or {"Jitter": compare.sweep_fits(study, 1)}).items():
         found.append(_bar_panel(title, fits, "shift_s"))
     return found
 
@@ -230,7 +218,7 @@ def _optimisation_panels(study: Fits) -> list[Panel]:
     epochs = []
     for factor, sweep in sweeps.items():
         fits = compare.sweep_fits(study, sweep)
-        name = AXIS_LABELS[factor].capitalize()
+        name = FACTOR_NAMES[factor].capitalize()
         gains.append(_bar_panel(f"{name}: gain", fits, factor))
         epochs.append(_bar_panel(f"{name}: epoch", fits, factor, ["epoch"]))
     return gains + epochs
@@ -238,83 +226,57 @@ def _optimisation_panels(study: Fits) -> list[Panel]:
 
 def _training_panels(study: Fits) -> list[Panel]:
     found = []
-    for name, fits in _grids(study).items():
+    for name, fits in _sweeps(study).items():
         found.append(_history_panel(f"{name}: gain", fits, "within_run", f"within-run {GAIN}"))
         found.append(_history_panel(f"{name}: loss", fits, "val_loss", "validation loss (nats)"))
     return found
 
 
 def panels(study: Fits) -> dict[tuple[str, str], list[Panel]]:
-    """Each figure's panels, by its number and title."""
-    return {
+    """By each figure's number and title, those of its panels whose fits were run."""
+    wanted = {
         ("3", "The gain, decomposed"): _cell_panels(study, REGIMES),
-        ("4", "Position probes"): _position_panels(study),
-        ("5", "Word frequency"): _cell_panels(study, BINS),
+        ("4", "Position probes, in cells with a transformer"): _position_panels(study),
+        ("5", "The within-run gain by word frequency"): _cell_panels(study, BINS),
         ("6", "Scaling with the training data"): _scaling_panels(study),
         ("7", "Channel ablation"): _ablation_panels(study),
-        ("8", "Window lock, length and jitter"): _window_panels(study),
+        ("8", "The analysis window"): _window_panels(study),
         ("9", "Optimisation factors"): _optimisation_panels(study),
         ("S1", "Training dynamics"): _training_panels(study),
     }
+    return {name: [panel for panel in own if panel.groups] for name, own in wanted.items()}
 
 
 # Files
 
 
-def _add_legend(ax: Axes) -> None:
-    """In one row between the title and the plot, where it hides no data."""
-    _, names = ax.get_legend_handles_labels()
-    if names:
-        ax.legend(
-            ncols=len(names),
-            loc="lower left",
-            bbox_to_anchor=(0, 1),
-            borderpad=0,
-            borderaxespad=0.3,
-            columnspacing=0.8,
-            handlelength=1,
-            frameon=False,
-            fontsize=8,
-        )
-
-
-@matplotlib.rc_context(
-    {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-)
 def _save(path: Path, title: str, drawn: Sequence[Panel]) -> None:
     if len(drawn) in (4, 10):  # two full rows
         columns = len(drawn) // 2
     else:
         columns = min(len(drawn), 3)
     rows = math.ceil(len(drawn) / columns)
-    width_inches = max(6.4, 4.8 * columns)
-    height_inches = 0.4 + 3.7 * rows
-    figure = Figure((width_inches, height_inches), layout="constrained")
-    figure.suptitle(title)
-    for place, panel in enumerate(drawn, start=1):
-        assert panel.paint
-        ax = figure.add_subplot(rows, columns, place)
-        panel.paint(ax)
-        ax.set_title(panel.title, loc="left", fontsize=10, pad=20)
-        _add_legend(ax)
-    with store.whole(path) as partial_path:
-        figure.savefig(partial_path, dpi=110)
+    inches = max(7.0, 4.6 * columns), 0.4 + 3.2 * rows
+    with new_figure(title, inches, [path]) as figure:
+        for place, panel in enumerate(drawn, start=1):
+            ax = figure.add_subplot(rows, columns, place)
+            panel.paint(ax)
+            ax.set_title(panel.title, loc="left", fontsize=10, pad=20)
+            add_legend(ax)
 
 
-def draw(study: Fits, folder: Path, prefix: str) -> list[str]:
-    """Write a study's figures, with `prefix` before their file names. Returns their Markdown."""
-    parts = []
-    for (number, name), wanted in panels(study).items():
-        title = heading(f"Figure {number}. {name}", study)
-        parts.append(f"### {title}")
-        drawn = [panel for panel in wanted if panel.paint]
-        missing = [panel.title for panel in wanted if not panel.paint]
-        if not drawn:
-            parts.append("Not run.")
-            continue
-        file = f"figures/{prefix}figure-{number}.png"
-        _save(folder / file, f"{title}, {study[0].preset} preset", drawn)
-        parts.append(f"![{title}]({file})")
-        if missing:
-            parts.append(f"Not run: {'; '.join(missing)}.")
-    return parts
+def draw(study: Fits, folder: Path, prefix: str) -> dict[str, str]:
+    """Write a study's figures, with `prefix` before their file names.
+
+    Returns each one's Markdown by its name, which is empty if the figure was not run.
+    """
+    shown = {}
+    for (number, name), drawn in panels(study).items():
+        shown[f"Figure {number}"] = ""
+        if drawn:
+            title = markup.marked(f"Figure {number}. {name}", study[0].simulated)
+            file = f"figures/{prefix}figure-{number}.png"
+            _save(folder / file, title, drawn)
+            caption = markup.error_bars([len(fits) for panel in drawn for fits in panel.groups])
+            shown[f"Figure {number}"] = markup.image(title, file, caption)
+    return shown

@@ -1,4 +1,4 @@
-"""report.md, from whatever fits a folder holds."""
+"""report.md, from whatever fits a folder holds, and its short form for the terminal."""
 
 from __future__ import annotations
 
@@ -8,72 +8,76 @@ from pathlib import Path
 from study import store, text
 from study.decoders import sweeps
 from study.decoders.results import find_results
-from study.report import claims, compare, tables
+from study.evidence import describe
+from study.report import claims, compare, opening, tables, verdicts
 from study.report.compare import Fits
-from study.report.paper import PAPER
+from study.report.markup import NO_MATPLOTLIB, joined, listed
 
-SIMULATED = (
-    "**Simulated EEG.** These numbers test the pipeline and say nothing about brains: what the "
-    "simulator builds in is a check, not a replication."
-)
 CLAIMS_LEGEND = (
-    "Each figure is a gain or a difference of gains, with its 95% interval. Frequency bins, "
-    "context tracking and position are read at the best epoch, and the rest selection-free. "
-    "Intervals cover the choice of validation runs, not of the training seed."
+    "A claim is seen if its whole 95% interval agrees with it; with several fits, if most of "
+    "theirs do. A difference must also exceed what seeds differ by: this study's own, or else "
+    f"{claims.SEEDS_DIFFER_PP} pp, as measured under the quick preset. A claim that words are "
+    "decodable must also hold beyond their length."
 )
+ONLY_A_CHECK = "On simulated EEG, a claim that is seen checks the pipeline, and replicates nothing."
 TABLES_LEGEND = (
-    "Gains are top-10 accuracy less chance, in percentage points (pp). Tables and bars give the "
-    "mean ± SD over fits at their best epoch, as the paper does, using only fits that match in "
-    "every other setting. A bar of one fit has its 95% interval. The paper's values are means "
-    "over its whole grids, from its own participant."
+    "Numbered as in the paper. Gains are in pp, at each fit's best epoch, and means are over fits "
+    "that match in every other setting. The paper's values are means over its whole sweeps, on "
+    "its own participant."
 )
-NO_MATPLOTLIB = 'Figures need matplotlib: run `pip install ".[plot]"` in a clone, and report again.'
+TERMINAL_LEGEND = (
+    "L0 and L20 are the language model's layers that give the targets, and TF is a transformer. "
+    "Gains are in pp. The report has the intervals, each claim, and a glossary."
+)
 
 
-def about(study: Fits) -> str:
-    """What the numbers are from."""
-    first = study[0]
-    fits = "1 fit" if len(study) == 1 else f"{len(study)} fits"
-    most_words = max(fit.presented for fit in study)
-    sentences = [
-        SIMULATED if first.simulated else "Recorded EEG.",
-        f"{fits} under the {first.preset} preset, of {first.config.epochs} epochs, on up to "
-        f"{most_words:,} words, with targets from {text.escaped(first.config.llm)}.",
-    ]
-    if first.validation_read_training_text:
-        sentences.append("Held-out groups read the training text.")
-    return " ".join(sentences)
+def for_terminal(fits: Fits) -> str:
+    """The newest study's summary, its verdicts and ladders, and Table 1."""
+    study = compare.studies(fits)[0]
+    parts = [f"{lead}: {words}" for lead, words in opening.summary(study, text.printable).items()]
+    for section in (verdicts.ladders(study, brief=True), tables.grouped("Table 1", study)):
+        parts += section.removeprefix("### ").split("\n\n")
+    return describe.paragraphs(*parts, TERMINAL_LEGEND)
 
 
-def claim_list(study: Fits) -> str:
-    return "\n".join(claims.line(claim, study) for claim in claims.CLAIMS)
-
-
-def _figures(study: Fits, folder: Path, prefix: str) -> list[str]:
+def _figures(study: Fits, folder: Path, prefix: str) -> tuple[str, dict[str, str]]:
+    """The Markdown of the opening figure, and of the paper's figures by name."""
     if not find_spec("matplotlib"):
-        return [NO_MATPLOTLIB]
-    from study.report import figures
+        return NO_MATPLOTLIB, {}
+    from study.report import figures, overview
 
-    return figures.draw(study, folder, prefix)
+    return overview.draw(study, folder, prefix), figures.draw(study, folder, prefix)
 
 
-def _chapter(title: str, study: Fits, folder: Path, figure_prefix: str) -> list[str]:
-    """One study's headings, paragraphs, tables and figures."""
-    paper_tables = [tables.paper_table(name, study) for name in PAPER]
+def _not_run(study: Fits, parts: dict[str, str]) -> str:
+    """One line, for the tables and figures that are empty and the sweeps that are missing."""
+    missing = [name for name, markdown in parts.items() if not markdown]
+    numbers = [str(sweep) for sweep in sweeps.GRIDS if not compare.has_sweep(study, sweep)]
+    if numbers:
+        missing.append(f"the supplement's tables, which need `silentread sweep` {listed(numbers)}")
+    return f"Not run: {'; '.join(missing)}." if missing else ""
+
+
+def _chapter(study: Fits, folder: Path, figure_prefix: str, glossary: list[str]) -> list[str]:
+    """One study's paragraphs, tables and figures. Some are empty."""
+    summary = opening.summary(study, text.escaped)
+    overview, paper_figures = _figures(study, folder, figure_prefix)
+    paper_tables = tables.paper_tables(study)
     return [
-        f"# {title}",
-        about(study),
+        *(f"**{lead}.** {words}" for lead, words in summary.items()),
+        overview,
+        *glossary,
+        "## Words, or look-alikes?",
+        verdicts.ladders(study),
+        verdicts.controls(study),
         "## The paper's claims",
-        claim_list(study),
-        CLAIMS_LEGEND,
-        "## Tables",
+        joined(CLAIMS_LEGEND, ONLY_A_CHECK if study[0].simulated else ""),
+        claims.table(study),
+        "## The paper's tables and figures",
         TABLES_LEGEND,
-        *paper_tables,
-        tables.fractions(study),
-        tables.controls(study),
-        tables.impostors(study),
-        "## Figures",
-        *_figures(study, folder, figure_prefix),
+        *paper_tables.values(),
+        *paper_figures.values(),
+        _not_run(study, paper_tables | paper_figures),
     ]
 
 
@@ -86,12 +90,13 @@ def write(folder: Path) -> Path:
     if not results:
         raise ValueError(f"{folder} holds no result.json; run fit, sweep or reproduce first")
     newest, *earlier = compare.studies(results)
-    parts = _chapter("Silent reading from EEG", newest, folder, figure_prefix="")
+    parts = ["# Silent reading from EEG", f"**The paper.** {opening.THE_PAPER}"]
+    parts += _chapter(newest, folder, "", glossary=["## Glossary", opening.GLOSSARY])
     for number, study in enumerate(earlier, start=1):
-        title = f"Earlier fits, on other data or settings ({number})"
-        parts += _chapter(title, study, folder, figure_prefix=f"earlier-{number}-")
+        parts.append(f"# Earlier fits, on other data or settings ({number})")
+        parts += _chapter(study, folder, f"earlier-{number}-", glossary=[])
 
     path = folder / "report.md"
-    store.write_text(path, "\n\n".join(parts) + "\n")
+    store.write_text(path, "\n\n".join(part for part in parts if part) + "\n")
     sweeps.gather(folder)
     return path
