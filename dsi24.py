@@ -476,7 +476,7 @@ def _join_decimal_commas(rows: list[str], names: list[str]) -> list[str]:
         if not four_decimals:
             raise _BadExport(
                 "its numbers are split at decimal commas and a spreadsheet has saved it since, "
-                "which drops zeros and signs; use the original export"
+                "which drops zeros and signs"
             )
     # The columns before Trigger have decimals, apart from Pz's 0. The rest stay in one piece.
     before_trigger = names[: names.index("TRIGGER")] if "TRIGGER" in names else names
@@ -562,7 +562,7 @@ def _sample_numbers(time_s: Array, counter: Array | None, rate_hz: float) -> Arr
     if not plausible.all():
         raise _BadExport(
             f"Time and the sample count disagree at row {plausible.argmin() + 2}: rows were "
-            "repeated, sorted, joined or altered; use the original export"
+            "repeated, sorted, joined or altered"
         )
     samples = steps.sum()
     total_error = abs(samples - steps_by_time.sum())
@@ -609,7 +609,7 @@ def read_csv(path: str | Path) -> Recording:
     try:
         return _read_export(text)
     except _BadExport as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise ValueError(f"{path}: {error}; use a DSI-24's export as it was written") from None
 
 
 # §2.3 The serial port, through the vendor's libDSI

@@ -237,7 +237,7 @@ def check(data: Data, config: Config, detect_mains: bool) -> int:
     print_facts(recordings)
 
     whole = Findings("")
-    if {"50", "60"} <= {found.cells.get("hum", "")[:2] for found in recordings}:
+    if detect_mains and {"50", "60"} <= {found.cells.get("hum", "")[:2] for found in recordings}:
         whole.add(
             "some recordings hum at 50 Hz and some at 60, and a fit filters out only one; fit "
             "them apart, or choose with --mains-hz"

@@ -119,7 +119,7 @@ def _levels(x: Array, rate: float) -> Array | None:
     """A line's whole-number levels, or None if it holds only noise."""
     if not np.isfinite(x).all():
         return None
-    readings = []
+    readings: list[Array | None] = []
     whole = np.round(x).astype(np.int64)
     is_stepped = np.mean(x[1:] != x[:-1]) < 0.2
     is_whole = np.abs(x - whole).max() < 0.25

@@ -282,7 +282,7 @@ def files_of(path: Path) -> list[Path]:
         others = _later_parts(path)
     files = [path, *sorted({other for other in others if other.is_file()})]
     if sum(file.stat().st_size for file in files if file.suffix != ".fdt") > MAX_BYTES:
-        raise ValueError(f"{path} is larger than the limit of {MAX_BYTES // 10**9} GB")
+        raise ValueError(f"{path} is larger than the limit of {MAX_BYTES // 10**9} GB; cut it up")
     return files
 
 

@@ -24,6 +24,7 @@ MANY_UNPLACED = 0.1  # a share of the words, beyond which the cause is named
 FEW = 3  # words or markers: fewer than this can be chance
 STREAK = 5  # onsets in a row on markers, to take it that those are the words' markers
 PHRASE = 10  # intervals in a row, to know the words' rhythm among markers
+SAMPLED = 50  # phrases that are looked for, spread over the run
 LONG_WORD = 10  # characters; §2.2 shows such a word for longer
 
 
@@ -37,6 +38,11 @@ def _distance_s(time_s: Array, others_s: Array) -> Array:
 def moments_s(markers: Markers, rate: float) -> Array:
     """The markers' times. One event can be marked twice, as by a pulse and an annotation."""
     return markers.time_s[np.diff(markers.time_s, prepend=-np.inf) > 1.5 / rate]
+
+
+def _commonest(markers: Markers) -> Markers:
+    ((code, _),) = Counter(markers.code.tolist()).most_common(1)
+    return markers[markers.code == code]
 
 
 def chosen_markers(signal: Signal, event: Sequence[str]) -> Markers:
@@ -131,10 +137,12 @@ def _by_count(markers: Markers, words: Words, rate: float, chosen: bool) -> Arra
     every_s = moments_s(markers, rate)
     n = len(words.word)
     if not chosen and len(counts) > 1:
-        (code, count), *_ = counts.most_common(1)
-        if count == n and len(every_s) - n < n / 2:  # the others are too few to be the words
-            return by_count(markers[markers.code == code].time_s, words.word)
-        mostly_one = 0.8 * n <= count < n  # then the rest may only make up the number
+        commonest = _commonest(markers)
+        if (
+            len(commonest) == n and len(every_s) - n < n / 2
+        ):  # the others are too few to be the words
+            return by_count(commonest.time_s, words.word)
+        mostly_one = 0.8 * n <= len(commonest) < n  # then the rest may only make up the number
         rare = {code for code, count in counts.items() if count < FEW}
         ends = {markers.code[0], markers.code[-1]}
         only_ends_rare = bool(rare) and rare <= ends  # as the start and the end of a run are marked
@@ -157,7 +165,14 @@ def _word_codes(markers: Markers, placed_s: Array) -> Array:
 
 def _match(markers: Markers, shown_s: Array, rate: float, chosen: bool) -> Array:
     """Each word's marker in one unbroken stretch, or NaN."""
-    time_s, confirmed = dsi24.match(moments_s(markers, rate), shown_s)
+    try:
+        time_s, confirmed = dsi24.match(moments_s(markers, rate), shown_s)
+    except dsi24.Ambiguous:  # a steady rhythm, moved by a word, can meet a few other events
+        others = len(markers) - len(_commonest(markers))
+        markers = _commonest(markers)
+        if chosen or not 0 < others < min(len(markers), len(shown_s)) / 3:
+            raise
+        time_s, confirmed = dsi24.match(moments_s(markers, rate), shown_s)
     if chosen or len(set(markers.code.tolist())) == 1:
         return np.where(confirmed, time_s, np.nan)
 
@@ -216,6 +231,18 @@ def _streaks(flags: Array) -> list[range]:
     return [range(start, stop) for start, stop in edges.reshape(-1, 2)]
 
 
+def _without_other_events(markers: Markers, onset_s: Array, streaks: list[range]) -> Markers:
+    """Less the codes that mostly fall between words, in `streaks` of words that have markers."""
+    during = np.zeros(len(markers), bool)
+    for words in streaks:
+        span_s = onset_s[words[0]] - TOLERANCE_S, onset_s[words[-1]] + TOLERANCE_S
+        during[slice(*np.searchsorted(markers.time_s, span_s))] = True
+    on_word = _distance_s(markers.time_s, onset_s) <= TOLERANCE_S
+    hits = Counter(markers.code[during & on_word].tolist())
+    misses = Counter(markers.code[during & ~on_word].tolist())
+    return markers[np.array([misses[code] <= 2 * hits[code] for code in markers.code.tolist()])]
+
+
 def _parting(marker_s: Array, onset_s: Array, confirmed: Array) -> str | None:
     """Where onsets leave the words' markers for a while, and those go on without them."""
     unused_s = marker_s[_distance_s(marker_s, onset_s) > TOLERANCE_S]
@@ -225,6 +252,30 @@ def _parting(marker_s: Array, onset_s: Array, confirmed: Array) -> str | None:
         if len(words) >= FEW and len(words) / 2 < between.sum() < 2.5 * len(words):
             return f"they leave its markers at word {words.start + 1}"
     return None
+
+
+def _slip(marker_s: Array, onset_s: Array) -> str | None:
+    """Where onsets are whole words off. In a steady rhythm, that shows only at the pauses."""
+    is_used = _distance_s(marker_s, onset_s) <= TOLERANCE_S
+
+    def fits_better(word: int, marker: int) -> bool:
+        """Whether the next words all have markers, a spare one too, if `word` has `marker`."""
+        move_s = marker_s[marker] - onset_s[word]
+        moved_s = onset_s[word : word + 2 * PHRASE] + move_s
+        nearby = slice(marker, marker + 6 * PHRASE)
+        if (_distance_s(moved_s, marker_s[nearby]) > TOLERANCE_S).any():
+            return False
+        taken = _distance_s(marker_s[nearby], moved_s) <= TOLERANCE_S
+        return abs(move_s) > 2 * TOLERANCE_S and 0.2 < is_used[nearby][taken].mean() < 1
+
+    slipped = []
+    suspects = np.flatnonzero(_distance_s(onset_s[:-PHRASE], marker_s) > TOLERANCE_S)
+    for word in suspects[:: 1 + len(suspects) // SAMPLED].tolist():
+        after = int(np.searchsorted(marker_s, onset_s[word]))
+        near = range(max(0, after - 2 * PHRASE), min(len(marker_s), after + 2 * PHRASE))
+        if any(fits_better(word, marker) for marker in near):
+            slipped.append(word)
+    return f"they slip by whole words from word {slipped[0] + 1}" if len(slipped) > 1 else None
 
 
 def _shift(marker_s: Array, onset_s: Array, confirmed: Array) -> str | None:
@@ -248,7 +299,7 @@ def _has_rhythm(marker_s: Array, onset_s: Array) -> bool:
     if min(len(marker_s), len(onset_s)) <= PHRASE:
         return False
     heard = sliding_window_view(np.diff(marker_s), PHRASE)
-    phrases = sliding_window_view(np.diff(onset_s), PHRASE)[:: 1 + len(onset_s) // 50]
+    phrases = sliding_window_view(np.diff(onset_s), PHRASE)[:: 1 + len(onset_s) // SAMPLED]
     found = [(np.abs(heard - x) <= TOLERANCE_S + 0.01 * x).all(axis=1).any() for x in phrases]
     return bool(np.mean(found) > 0.25)
 
@@ -269,17 +320,17 @@ def _contradiction(markers: Markers, onset_s: Array, rate: float, chosen: bool) 
     confirmed = _distance_s(onset_s, markers.time_s) <= TOLERANCE_S
     if confirmed.all() or min(len(onset_s), len(markers)) < STREAK:
         return None
-    in_streaks = [i for words in _streaks(confirmed) if len(words) >= STREAK for i in words]
-    if in_streaks or confirmed.mean() > 0.5:  # then only the words' own codes can speak
-        sure_s = onset_s[in_streaks or confirmed]
-        hits = Counter(markers.code[_distance_s(markers.time_s, sure_s) <= TOLERANCE_S].tolist())
-        on_word = _distance_s(markers.time_s, onset_s) <= TOLERANCE_S
-        others = Counter(markers.code[~on_word].tolist())
-        by_chance = [code for code in others if hits[code] < min(FEW, others[code])]
-        own_s = moments_s(markers[~np.isin(markers.code, by_chance)], rate)
-        return _parting(own_s, onset_s, confirmed) or _shift(own_s, onset_s, confirmed)
-
     every_s = moments_s(markers, rate)
+    streaks = [words for words in _streaks(confirmed) if len(words) >= STREAK]
+    if streaks or confirmed.mean() > 0.5:  # the words have markers, and only those can speak
+        own_s = moments_s(_without_other_events(markers, onset_s, streaks), rate)
+        return (
+            _parting(own_s, onset_s, confirmed)
+            or _slip(every_s, onset_s)
+            or _slip(_commonest(markers).time_s, onset_s)  # fixations on the beat can hide it
+            or _shift(own_s, onset_s, confirmed)
+        )
+
     shift = _shift(every_s, onset_s, confirmed)
     if shift or confirmed.sum() > len(every_s) / 2:  # those may mark some words only
         return shift
@@ -352,7 +403,7 @@ def _remedy(signal: Signal, words: Words, event: Sequence[str]) -> str:
     if words.shown_at is not None:
         parts.append("an onset column needs no markers")
     else:
-        column = words.clock_columns[0] if words.clock_columns else "NAME"
+        column = " or ".join(words.clock_columns[:4]) or "NAME"
         parts.append(f"--time-column {column}, or an onset or shown_at column, goes by time")
     return "; ".join(parts)
 

@@ -184,6 +184,11 @@ def _with_channels(signal: Signal, table: Table) -> Signal:
     names = [dsi24.site(name) for name in table.column("name")]
     kinds = dict(zip(names, (kind.upper() for kind in table.column("type")), strict=True))
     status = dict(zip(names, (mark.lower() for mark in table.column("status")), strict=True))
+    if not set(names) & set(signal.sensors):
+        raise ValueError(f"it names none of the channels {', '.join(signal.sensors)}; use those")
+    for mark in status.values():
+        if mark not in ("good", "bad", "n/a", ""):
+            raise ValueError(f"status is {mark!r}; use good or bad")
     typed = {name: kind for name, kind in kinds.items() if kind not in ("", "N/A")}
     typed_eeg = [
         name
@@ -231,7 +236,7 @@ def read_signal(pair: Pair) -> Signal:
             with naming(path):
                 signal = apply(signal, table)
         elif path:
-            raise ValueError(f"{path}: no column is named name, as BIDS requires")
+            raise ValueError(f"{path}: no column is named name; put the channels' names in one")
     listed = _listed_events(pair, only_marks=True)
     if listed and not signal.epoch_samples:
         signal = signal.with_lost(listed.bad, listed.breaks.time_s)

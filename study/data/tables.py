@@ -36,12 +36,15 @@ BLANK = (
 def read_text(path: Path) -> str:
     """A file's text, in one Unicode form and without invisible characters."""
     if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is larger than the limit of {MAX_BYTES // 10**6} MB")
+        raise ValueError(
+            f"{path} is larger than the limit of {MAX_BYTES // 10**6} MB; "
+            "save only the columns in use"
+        )
     try:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8; save it as UTF-8") from None
-    return re.sub("[\u00ad\u200b\u2060\ufeff\x1a]", "", unicodedata.normalize("NFC", text))
+    return re.sub("[\0\u00ad\u200b\u2060\ufeff\x1a]", "", unicodedata.normalize("NFC", text))
 
 
 def column_name(text: str) -> str:
@@ -110,16 +113,24 @@ class Table:
         return values / 1000 if column_name(name).endswith("_ms") else values
 
 
+def _is_number(cell: str) -> bool:
+    return re.fullmatch(r'[\s"]*-?\d[\d.,]*[\s"]*', cell) is not None
+
+
 def find_header(text: str, column: str) -> tuple[int, str] | None:
-    """The first line that names `column`, and its separator."""
+    """The first line that names `column`, and its separator.
+
+    Below the first line, one with a number is a row: `word` is a common trial_type.
+    """
     for number, line in enumerate(text.split("\n", TITLE_LINES)[:TITLE_LINES]):
         fitting = [
             separator
             for separator in ("\t" if "\t" in line else SEPARATORS)
             if column_name(column) in map(column_name, line.split(separator))
         ]
-        if fitting:
-            return number, max(fitting, key=line.count)
+        separator = max(fitting, key=line.count, default=None)
+        if separator and (number == 0 or not any(map(_is_number, line.split(separator)))):
+            return number, separator
     return None
 
 
@@ -132,8 +143,7 @@ def is_table(text: str) -> bool:
         usual = [row for row in rows if len(row) == width]
         if width > 1 and len(usual) > max(2, len(rows) / 2):
             for cells in zip(*usual, strict=True):
-                numeric = sum(bool(re.fullmatch(r'[\s"]*-?[\d.,]+[\s"]*', cell)) for cell in cells)
-                if numeric > len(cells) / 2:
+                if sum(map(_is_number, cells)) > len(cells) / 2:
                     return True
     return False
 
@@ -142,7 +152,7 @@ def likely_header(text: str) -> list[str]:
     """The names in the first of the widest lines, to suggest when a column is not found."""
     lines = text.split("\n", TITLE_LINES)[:TITLE_LINES]
     names = ([cell.strip(' "') for cell in re.split(f"[{SEPARATORS}]", line)] for line in lines)
-    rows = [[name for name in row if name and not re.search(r"^[\d.-]+$", name)] for row in names]
+    rows = [[name for name in row if name and not _is_number(name)] for row in names]
     return max(rows, key=len)
 
 

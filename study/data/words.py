@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,12 +20,15 @@ from study.data.tables import (
     BLANK,
     Table,
     column_name,
+    find_header,
     is_table,
     likely_header,
     parse_table,
     read_text,
 )
 from study.text import naming
+
+T = TypeVar("T")
 
 NO_WORD = ("", "n/a", "N/A", "NULL", "NA", "NaN", "nan")  # "null" and "None" are words
 YES = ("1", "1.0", "1,0", "true", "yes", "y", "x")
@@ -60,8 +65,10 @@ def split_words(text: str) -> list[str]:
 
 
 def _check_words(words: Sequence[str], where: Sequence[str] = ()) -> None:
+    if not words and where:
+        raise ValueError("it holds no words that pass --where; ask for other values")
     if not words:
-        raise ValueError("it holds no words that pass --where" if where else "it holds no words")
+        raise ValueError("it holds no words; name the column that has them with --word-column")
     numbered = [word for word in words if word[-1:].isdigit()]
     labels = [word for word in numbered if re.search(r"_\d+_\d+$", word)]
     if labels or len(numbered) > len(words) / 2:
@@ -148,8 +155,20 @@ def _interval(table: Table, name: str) -> Array | None:
     return values
 
 
-def _groups(table: Table) -> list[str] | None:
-    groups = table.column("group")
+def _clock_columns(table: Table) -> list[str]:
+    """Those that PsychoPy or E-Prime would name so, and that have a time for most words."""
+    clocks = []
+    for name in table.header:
+        if re.search(r"(?i)started$|onset.?time", name):
+            with suppress(ValueError):
+                times = _rising(table, name)
+                if times is not None and np.isnan(times).mean() < 0.5:
+                    clocks.append(name)
+    return clocks
+
+
+def _groups(table: Table, name: str) -> list[str] | None:
+    groups = table.column(name)
     empty = [cell.lower() in ("", "n/a", "null") for cell in groups]
     if all(empty):
         return None
@@ -214,34 +233,30 @@ def from_table(table: Table, reading: Reading) -> Words:
     if shown_at is not None and in_ms:  # no guess: these times must then match the markers'
         shown_at = shown_at / 1000
 
-    unusable = {}
-    intervals: dict[str, Array | None] = {}
-    groups = None
-    for name in ("duration", "isi", "group"):
+    unusable: dict[str, str] = {}
+
+    def if_usable(read: Callable[[Table, str], T], name: str) -> T | None:
         try:
-            if name == "group":
-                groups = _groups(table)
-            else:
-                intervals[name] = _interval(table, name)
+            return read(table, name)
         except ValueError as error:
             unusable[name] = str(error)
+            return None
+
     return Words(
         word=words,
         exclude=_excluded(table),
         onset=onset,
         shown_at=shown_at,
-        duration=intervals.get("duration"),
-        isi=intervals.get("isi"),
-        group=groups,
+        duration=if_usable(_interval, "duration"),
+        isi=if_usable(_interval, "isi"),
+        group=if_usable(_groups, "group"),
         item=_items(table, reading.item_column),
         person=_person(table),
         unusable=unusable,
         is_word=is_word,
         event_applied=bool(picked.any()),
         clock_in_ms=in_ms,
-        clock_columns=[
-            name for name in table.header if re.search(r"(?i)started$|onset.?time", name)
-        ],
+        clock_columns=_clock_columns(table),
     )
 
 
@@ -278,6 +293,8 @@ def read_words(path: Path, reading: Reading = Reading()) -> Words:  # noqa: B008
     """A .tsv or .csv table, or a .txt file with either a table or only the words."""
     text = read_text(path)
     with naming(path):
+        if not text.strip():
+            raise ValueError("it is empty; put the words in it")
         if text.lstrip().startswith("*** Header Start"):
             raise ValueError("it is E-Prime's raw log; export it from E-DataAid as a table")
         if path.suffix.lower() == ".txt" and not is_table(text) and not _has_header(text, reading):
@@ -295,6 +312,6 @@ def read_words(path: Path, reading: Reading = Reading()) -> Words:  # noqa: B008
 
 
 def _has_header(text: str, reading: Reading) -> bool:
-    """Whether the first line names the words' column among others, between tabs."""
-    cells = text.lstrip("\n").partition("\n")[0].split("\t")
-    return len(cells) > 1 and column_name(reading.word_column) in map(column_name, cells)
+    """Whether a line names the words' column among others, between tabs."""
+    found = find_header(text, reading.word_column)
+    return found is not None and "\t" in text.split("\n", found[0] + 1)[found[0]].strip()

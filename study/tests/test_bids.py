@@ -85,7 +85,7 @@ def test_a_column_of_trial_types_can_hold_the_words(tmp_path):
 
 @pytest.mark.parametrize("event", ["word", "7", "S  7"])
 def test_an_event_names_the_words_in_the_table_or_in_the_file(tmp_path, event):
-    cues = [f"{name}" for name in "abcdef"]
+    cues = list("abcdef")  # mne-bids numbers the codes in order, so that "word" is 7
     path = add_recording(tmp_path, annotations=notes(ONSET_S, "word") + notes(range(6), cues))
     columns = {"onset": ONSET_S, "trial_type": ["word"] * 30, "value": [7] * 30}
     write_words(events_of(path), 30, **columns)

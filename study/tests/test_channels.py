@@ -26,7 +26,7 @@ EARS = [*NAMES, "A1", "A2"]
 
 
 def montage(name):
-    return [label for label in mne.channels.make_standard_montage(name).ch_names]
+    return mne.channels.make_standard_montage(name).ch_names
 
 
 BIOSEMI_SPARES = [*(f"EXG{i}" for i in range(1, 9)), *"GSR1 Erg1 Resp Plet Temp Status".split()]
@@ -197,3 +197,14 @@ def test_a_table_marks_channels_bad_in_any_format(tmp_path):
     write_words(tmp_path / "a.tsv", 12, onset=ONSET_S)
     write_table(tmp_path / "a_channels.tsv", {"name": ["T7"], "status": ["bad"]})
     assert_same_signal(*load(tmp_path), raw.interpolate_bads())
+
+
+@pytest.mark.parametrize(
+    "name, status, cause",
+    [("Cx", "bad", "names none of the channels"), ("Cz", "noisy", "good or bad")],
+)
+def test_a_mark_that_would_have_no_effect_is_refused(tmp_path, name, status, cause):
+    recorded(tmp_path)
+    write_table(tmp_path / "a_channels.tsv", {"name": [name], "status": [status]})
+    with pytest.raises(ValueError, match=f"a_channels.tsv: .*{cause}"):
+        load(tmp_path)

@@ -130,3 +130,12 @@ def test_a_copy_of_a_recording_is_named(tmp_path, capsys):
     write_brainvision(tmp_path / "b.vhdr", EEG)
     write_words(tmp_path / "b.tsv", 30, onset=ONSET_S)
     assert "a_raw.fif and b.vhdr are identical recordings; remove" in check(capsys, tmp_path)[1]
+
+
+def test_two_mains_frequencies_are_a_problem_until_one_is_chosen(tmp_path, capsys):
+    for hz in (50, 60):
+        hum = 20 * np.sin(2 * np.pi * hz * np.arange(len(LINE)) / 200)
+        write_fif(tmp_path / f"{hz}_raw.fif", brain(ONSET_S, seed=hz) + hum)
+        write_words(tmp_path / f"{hz}.tsv", 30, onset=ONSET_S)
+    assert "--mains-hz" in check(capsys, tmp_path)[1]
+    assert "--mains-hz" not in check(capsys, tmp_path, "--mains-hz", "50")[1]

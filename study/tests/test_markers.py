@@ -220,9 +220,13 @@ def test_a_key_press_where_a_words_marker_is_missing_is_not_that_word(tmp_path):
 REGULAR_S = rhythm(40, jitter_s=0)
 
 
-@pytest.mark.parametrize("columns", [{}, {"shown_at": REGULAR_S}], ids=["words", "times"])
-def test_an_end_marker_in_step_does_not_stand_in_for_a_missed_first_word(tmp_path, columns):
-    ends = pulses(LENGTH, [0.5, REGULAR_S[-1] + 0.7][not columns :], 99)
+@pytest.mark.parametrize(
+    "start_s, columns", [([], {}), ([0.5], {"shown_at": REGULAR_S})], ids=["words", "times"]
+)
+def test_an_end_marker_in_step_does_not_stand_in_for_a_missed_first_word(
+    tmp_path, start_s, columns
+):
+    ends = pulses(LENGTH, [*start_s, REGULAR_S[-1] + 0.7], 99)
     recorded(tmp_path, pulses(LENGTH, REGULAR_S[1:]) + ends)
     write_words(tmp_path / "a.tsv", 40, **columns)
     with pytest.raises(ValueError, match='"99"'):
@@ -359,6 +363,46 @@ CONTRADICTIONS = {
 def test_onsets_that_contradict_the_markers_are_refused(kind, true_s, others):
     with pytest.raises(ValueError, match="contradicts.*--time-column onset.*--event none"):
         placed({"word": true_s, **others}, with_onsets(CONTRADICTIONS[kind](true_s)))
+
+
+def sentences(seed=0):
+    """Words at a steady 0.3 s, with a pause before each sentence. The fixations are on the beat."""
+    rng = np.random.default_rng(seed)
+    firsts = np.cumsum([0, *rng.integers(7, 13, 11)])
+    steps_s = np.full(120, 0.3)
+    steps_s[firsts[firsts < 120]] = rng.uniform(1.3, 1.8, sum(firsts < 120))
+    word_s = 2 + steps_s.cumsum()
+    return {"word": word_s, "fixation": word_s[steps_s > 1] - 0.6}
+
+
+@pytest.mark.parametrize("words_off", [-3, -2, -1, 1, 2, 5])
+@pytest.mark.parametrize("start", [0, 20, 80])
+def test_onsets_that_slip_by_whole_words_in_steady_sentences_are_refused(words_off, start):
+    marks = sentences()
+    onset_s = marks["word"] + 0.3 * words_off * (WORD >= start)
+    with pytest.raises(ValueError, match="contradicts"):
+        placed(marks, with_onsets(np.sort(onset_s)))
+
+
+@pytest.mark.parametrize("one_code", [False, True])
+def test_steady_sentences_with_missed_markers_keep_their_onsets(one_code):
+    marks = sentences()
+    onset_s = marks["word"]
+    marks["word"] = onset_s[WORD % 13 > 0]
+    marks = {"1": np.concatenate(list(marks.values()))} if one_code else marks
+    np.testing.assert_array_equal(placed(marks, with_onsets(onset_s)), onset_s)
+
+
+def test_steady_sentences_are_matched_by_time_despite_their_fixations():
+    marks = sentences()
+    words = Words(text(120), np.zeros(120, bool), shown_at=marks["word"] + 70)
+    np.testing.assert_array_equal(placed(marks, words), marks["word"])
+
+
+def test_a_jump_shows_where_every_word_has_its_own_code():
+    marks = {str(i): [at] for i, at in enumerate(LONG_S)}
+    with pytest.raises(ValueError, match="contradicts"):
+        placed(marks, with_onsets(LONG_S + 0.33 * (WORD > 70)))
 
 
 def test_the_onsets_of_another_run_are_refused():

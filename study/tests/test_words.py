@@ -60,6 +60,8 @@ def test_words_files_as_people_save_them(tmp_path, content):
         ("word\tonset\na\tsoon", "give numbers"),
         ("word\tword\na\tb", "two columns are named word"),
         ("word\tonset\nn/a\t1", "no words"),
+        ("onset\ttrial_type\tstim\n1.5\tword\tcat\n2\tword\tdog", "no column is named word"),
+        ("", "it is empty"),
     ],
 )
 def test_ambiguous_words_files_are_refused(tmp_path, content, cause):
@@ -122,6 +124,13 @@ def test_a_psychopy_log_is_a_words_file(tmp_path, name, separator, time_column):
 def test_a_time_column_that_is_not_there_is_refused_with_those_that_are(tmp_path):
     with pytest.raises(ValueError, match="txt.started.*--time-column"):
         read_words(write_psychopy(tmp_path / "a.csv"), Reading(time_column="text.started"))
+
+
+def test_a_refusal_suggests_the_clock_that_the_words_have(tmp_path):
+    write_fif(tmp_path / "a_raw.fif", brain(ONSET_S), annotations=notes(ONSET_S[1:], "word"))
+    write_psychopy(tmp_path / "a.csv")
+    with pytest.raises(ValueError, match="--time-column txt.started, or"):
+        load(tmp_path)
 
 
 def test_a_logs_participant_is_its_group(tmp_path):
