@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -192,12 +193,16 @@ _SUPPORTED: dict[str, tuple] = {  # other values would give wrong numbers and no
 }
 
 
+class _Missing(ValueError):
+    """A model has no such file."""
+
+
 def fetch(model: str, name: str) -> Path:
     """One file of a model, from its folder or from the Hugging Face hub."""
     if Path(model).is_dir():
         path = Path(model, name)
         if not path.is_file():
-            raise ValueError(f"{model} has no {name}; use a model in Hugging Face's format")
+            raise _Missing(f"{model} has no {name}; use a model in Hugging Face's format")
         return path
     from huggingface_hub import errors, hf_hub_download
 
@@ -208,10 +213,24 @@ def fetch(model: str, name: str) -> Path:
             f"{model} is gated: accept its licence at https://huggingface.co/{model} and run "
             "`hf auth login`, or use an open model such as HuggingFaceTB/SmolLM2-135M"
         ) from None
-    except (OSError, errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError):
-        raise ValueError(
+    except (
+        FileNotFoundError,
+        errors.EntryNotFoundError,
+        errors.RepositoryNotFoundError,
+        errors.HFValidationError,
+    ):
+        raise _Missing(
             f"{model} is no folder, and the hub did not give its {name}: check the name, the "
             "network and (for a gated model) `hf auth login`, or use HuggingFaceTB/SmolLM2-135M"
+        ) from None
+    except Exception as error:  # the hub's clients have errors of their own
+        if re.search("No space left|quota exceeded|Permission denied|Read-only", str(error)):
+            raise ValueError(
+                f"cannot save {name} of {model} ({error}); free some space, or set HF_HOME to "
+                "another folder"
+            ) from None
+        raise ValueError(
+            f"the download of {name} from {model} broke off ({error}); run the command again"
         ) from None
 
 
@@ -310,7 +329,7 @@ class _Checkpoint:
         self.shard_of: dict[str, str]  # each weight's file
         try:
             path = self.fetched["model.safetensors"] = fetch(model, "model.safetensors")
-        except ValueError:
+        except _Missing:
             index = fetch(model, "model.safetensors.index.json")
             self.shard_of = _read_json(index).get("weight_map", {})
             if not isinstance(self.shard_of, dict) or not self.shard_of:

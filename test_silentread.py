@@ -953,6 +953,34 @@ def test_only_the_shards_that_a_layer_needs_are_downloaded(llama, monkeypatch):
     assert asked & shards == needed
 
 
+@pytest.mark.parametrize(
+    "error, cause",
+    [
+        (OSError(28, "No space left on device"), "cannot save model.safetensors.*free some space"),
+        (Exception("peer closed connection"), "download of model.safetensors from org/a broke off"),
+    ],
+)
+def test_a_failed_download_names_its_true_cause(llama, monkeypatch, error, cause):
+    def download(model, name):
+        if name == "model.safetensors":
+            raise error
+        return llama / name
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert refused(cause, llama_embed.embed, [AWKWARD], "org/a")
+
+
+def test_mean_embeddings_average_the_tokens_of_a_word_after_a_space(llama):
+    from safetensors.torch import load_file
+
+    shard_of = json.loads((llama / "model.safetensors.index.json").read_text())["weight_map"]
+    table = load_file(llama / shard_of["model.embed_tokens.weight"])["model.embed_tokens.weight"]
+    ids = Tokenizer.from_file(str(llama / "tokenizer.json")).encode(" corkscrew").ids
+    (got,) = llama_embed.mean_embeddings(["corkscrew"], llama)
+    assert len(ids) > 1
+    torch.testing.assert_close(got, table[ids].mean(0))
+
+
 def test_a_gated_model_says_how_to_get_it(monkeypatch):
     from huggingface_hub.errors import GatedRepoError
 

@@ -138,9 +138,8 @@ def _by_count(markers: Markers, words: Words, rate: float, chosen: bool) -> Arra
     n = len(words.word)
     if not chosen and len(counts) > 1:
         commonest = _commonest(markers)
-        if (
-            len(commonest) == n and len(every_s) - n < n / 2
-        ):  # the others are too few to be the words
+        during = (every_s >= commonest.time_s[0]) & (every_s <= commonest.time_s[-1])
+        if len(commonest) == n == during.sum() and len(every_s) - n < n / 2:  # others only around
             return by_count(commonest.time_s, words.word)
         mostly_one = 0.8 * n <= len(commonest) < n  # then the rest may only make up the number
         rare = {code for code, count in counts.items() if count < FEW}

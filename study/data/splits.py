@@ -74,17 +74,19 @@ def _dealt(labels: Sequence) -> Array:
     return fold
 
 
-def _can_validate(fold: Array, every_fold: bool) -> bool:
-    """Whether the first fold, or every one, holds no more than half."""
-    sizes = np.bincount(fold)[1:]
-    return len(sizes) > 1 and (sizes.max() if every_fold else sizes[0]) <= len(fold) / 2
+def _can_validate(fold: Array, words: Sequence[int] | Array, every_fold: bool) -> bool:
+    """Whether the first fold holds at most half the runs, or each fold under half the words."""
+    if every_fold:
+        return np.bincount(fold, weights=words).max() < np.sum(words) / 2
+    return np.count_nonzero(fold == 1) <= len(fold) / 2
 
 
 def assign(runs: Sequence[Run], config: Config, every_fold: bool = False) -> Folds:
     """By group if asked, by item if there are items, and else by run if the text allows it."""
     if config.hold_out == "group" or runs[0].items is None:
         fold = _dealt(silentread.split_labels(runs, config))
-        if _can_validate(fold, every_fold):
+        sizes = [len(run.words) for run in runs]
+        if _can_validate(fold, sizes, every_fold and config.hold_out == "text"):
             of_word = [np.full(len(run.words), own) for run, own in zip(runs, fold, strict=True)]
             return Folds(config.hold_out, of_word)
         if config.hold_out == "group":
@@ -95,7 +97,7 @@ def assign(runs: Sequence[Run], config: Config, every_fold: bool = False) -> Fol
 
     labels = _by_sentence(runs)
     fold = _dealt(np.concatenate(labels).tolist())
-    if fold.max() < FOLDS or not _can_validate(fold, every_fold=True):
+    if fold.max() < FOLDS or not _can_validate(fold, np.ones(len(fold)), every_fold=True):
         raise ValueError(
             f"cannot split: {len(runs)} runs share their text or are too few, and their "
             f"{'sentences' if runs[0].items is None else 'items'} make "

@@ -32,10 +32,12 @@ def random_runs(config: Config, count: int, target_dim: int = 4096) -> list[Run]
     return [run] * count
 
 
-def training_step(config: Config, runs: Sequence[Run], machine: Machine) -> Callable[[], float]:
+def training_step(
+    config: Config, runs: Sequence[Run], machine: Machine, speed_up: Callable = fast.attach
+) -> Callable[[], float]:
     """One optimiser step of a new model, as `fit` takes it."""
     model = silentread.Decoder(config, runs[0].targets.shape[1]).to(machine.device)
-    fast.attach(model)
+    speed_up(model)
     optimizer = silentread.adamw(model, config)
     rng = np.random.default_rng(0)
 

@@ -126,7 +126,7 @@ def _regressors(
         np.ones((len(words), 1), bool),
         _flexible(shown_length, min(8, distinct // 400)),
         frequency,
-        _leading_components(target, min(32, distinct // 100)),
+        _leading_components(target, min(64, distinct // 100)),
         _one_hot(identity, min(64, distinct // 50)),
     ]
     own_length = [_flexible(x[rows], min(20, distinct // 20)) for x in (shown_length, core_length)]

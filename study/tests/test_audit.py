@@ -1,7 +1,6 @@
 """Any decoder's predictions to a verdict."""
 
 import json
-import math
 
 import numpy as np
 import pytest
@@ -101,28 +100,14 @@ def test_audit_names_bad_input_and_makes_up_no_number(tmp_path, capsys):
     assert all(part in out for part in ("single scored run", "centred", "held out", "positional"))
 
 
-def fit_scores(**lower_ends):
-    names = (
-        "selection_free_position_corrected",
-        "selection_free_length_matched_position_corrected",
-        "current_trial_exact",
-        "overall",
-        "context_tracking",
-    )
-    return {f"{name}_low": lower_ends.get(name, 1) for name in names}
+def test_audit_refuses_a_temperature_given_as_the_scale():
+    words, run, target, _ = prose(2, 100)
+    with pytest.raises(ValueError, match="looks like a temperature; give its inverse, 14.29"):
+        study.audit(target, target, words, run, scale=0.07)
 
 
-@pytest.mark.parametrize(
-    "lower_ends, expected",
-    [
-        ({}, "word"),
-        ({"selection_free_length_matched_position_corrected": -1}, "length"),
-        ({"current_trial_exact": -1}, "passage"),
-        ({"selection_free_position_corrected": math.nan}, "passage"),
-        ({"selection_free_position_corrected": -1, "context_tracking": -1}, "nothing"),
-    ],
-)
-def test_a_fits_verdict_needs_every_interval_above_zero(lower_ends, expected):
-    from study.evidence.verdict import fit_verdict
-
-    assert fit_verdict(fit_scores(**lower_ends)) == expected
+def test_the_ladder_does_not_depend_on_the_scale_as_the_gain_does():
+    pred, target, words, run = (x[:3000] for x in impostor("identity", 0))
+    cold, hot = (study.audit(pred, target, words, run, scale=scale) for scale in (1, 30))
+    assert cold["dprime"] == hot["dprime"]
+    assert hot["within_run"] > 2 * cold["within_run"]

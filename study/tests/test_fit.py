@@ -96,10 +96,25 @@ def test_the_command_reuses_a_fit_from_the_python_interface(fitted, simulated, q
 
 def test_audit_returns_what_the_command_prints(fitted, capsys):
     path = fitted[0] / "predictions.npz"
-    arrays = {name: x for name, x in np.load(path).items() if name not in ("format", "simulated")}
-    printed = json.loads(run_cli(capsys, "audit", path, "--json")[1])
-    returned = study.audit(**arrays)
-    assert returned | {"notes": [], "simulated": True} == printed | {"notes": []}
+    assert study.audit(**np.load(path)) == json.loads(run_cli(capsys, "audit", path, "--json")[1])
+
+
+def test_audit_gives_a_fits_own_ladder_and_verdict(fitted):
+    folder, result = fitted
+    audited = study.audit(**np.load(folder / "predictions.npz"))
+    keys = [key for key in audited if "dprime" in key]
+    assert "own_dprime_beyond_length" in keys
+    assert [audited[key] for key in (*keys, "verdict")] == [result[k] for k in (*keys, "verdict")]
+
+
+def test_the_ladder_is_read_at_the_last_epoch_whichever_is_selected(
+    fitted, simulated, tiny, tmp_path, monkeypatch
+):
+    other = 3 - fitted[1]["epoch"]
+    monkeypatch.setattr(silentread, "best_epoch", lambda history: min(other, len(history) - 1))
+    result = study.fit(simulated, tmp_path, transformer=True, **tiny)
+    assert result["within_run"] != fitted[1]["within_run"]
+    assert result["dprime"] == fitted[1]["dprime"]
 
 
 def test_predict_ranks_words_for_the_trials_that_load_keeps(fitted, simulated, tiny):

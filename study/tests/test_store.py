@@ -1,6 +1,7 @@
 """Stored files, earlier formats, and the names of code."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -40,12 +41,18 @@ def test_a_format_1_fit_decodes_as_it_did(format_1, capsys):
 def test_a_format_1_fit_audits_as_it_did(format_1, capsys):
     before = json.loads(Path("audit.json").read_text())
     now = json.loads(run_cli(capsys, "audit", "fit/predictions.npz", "--json")[1])
-    assert now.pop("notes") == before.pop("notes")
-    assert now == pytest.approx(before)
+    del before["notes"]
+    assert {key: now[key] for key in before} == pytest.approx(before)
 
 
-def test_a_format_1_fit_reports_as_it_did(format_1):
-    assert page.write(Path("fit")).read_text("utf-8") == Path("report.md").read_text("utf-8")
+def test_a_format_1_fit_reports_its_table_1_and_marks_its_verdict_as_older(format_1):
+    before = Path("report.md").read_text("utf-8").partition("### Table 1")[2]
+    ours = re.findall(r"\| (\S+) \(", re.search(r"\| L0, TF .*", before)[0])
+    now = page.write(Path("fit")).read_text("utf-8")
+    row = re.search(r"\| L0, TF .*", now.partition("### Table 1")[2])[0]
+    assert len(ours) == 4
+    assert all(value in row for value in ours)
+    assert "older rule" in now
 
 
 @pytest.fixture

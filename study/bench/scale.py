@@ -1,0 +1,235 @@
+"""Time and memory at the paper's size, and the host's share of a GPU's epoch."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+import dsi24
+import eval as metrics
+import llama_embed
+import silentread
+import study
+from silentread import Config
+from study import store, text
+from study.data import simulate
+from study.decoders import models, timing
+from study.decoders.jobs import PRESETS
+
+SMALL_LLM = PRESETS["quick"].llm
+GPU_STEP_S = 0.013  # an estimate for an H100, on four runs
+LAUNCH_S = 10e-6  # for each call into torch
+
+
+def _command(*arguments: object) -> tuple[float, float]:
+    """Seconds and peak GB of a command, mapped files included."""
+    code = "import study.cli; assert not study.cli.main(); print(open('/proc/self/status').read())"
+    start = time.perf_counter()
+    status = subprocess.check_output([sys.executable, "-c", code, *map(str, arguments)], text=True)
+    return time.perf_counter() - start, int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+
+
+# analyse
+
+
+def write_noise(
+    folder: Path, texts: Sequence[Sequence[str]], channels: int, rate: int, seed: int, people: bool
+) -> None:
+    """A recording for each text, at 0.55 s a word, whose EEG is noise."""
+    folder.mkdir(parents=True)
+    rng = np.random.default_rng(seed)
+    names = dsi24.CHANNELS[:channels] if channels <= 19 else [f"E{k}" for k in range(channels)]
+    for r, words in enumerate(texts):
+        eeg = 10 * rng.standard_normal(
+            (channels, round((0.55 * len(words) + 4) * rate)), np.float32
+        )
+        np.savez(
+            folder / f"{r:03}", eeg=eeg.astype("f2"), rate=rate, channels=names, simulated="none"
+        )
+        person = f"p{r}" if people else ""
+        rows = [f"{word}\t{2 + 0.55 * i:.2f}\t{person}\n" for i, word in enumerate(words)]
+        (folder / f"{r:03}.tsv").write_text("word\tonset\tgroup\n" + "".join(rows), "utf-8")
+
+
+def _prose() -> list[str]:
+    return [word.strip('"') or "…" for passage in simulate.passages(None) for word in passage]
+
+
+def _sentences(count: int, rng: np.random.Generator) -> list[list[str]]:
+    words = _prose()
+    ends = [i + 1 for i, word in enumerate(words) if metrics.ends_sentence(word)]
+    first = rng.integers(len(ends) - count - 1)
+    return [words[ends[k] : ends[k + 1]] for k in range(first, first + count)]
+
+
+def _in_own_orders(sentences: list[list[str]], people: int, rng: Any) -> list[list[str]]:
+    orders = (rng.permutation(len(sentences)) for _ in range(people))
+    return [[word for k in order for word in sentences[k]] for order in orders]
+
+
+def analyses() -> str:
+    """The second call of each, when the files are filtered already."""
+    rng = np.random.default_rng(0)
+    words = _prose()
+    studies = [
+        (f"{n} runs, 19 channels", rng.choice(words, (n, 600)).tolist(), 19) for n in (100, 400)
+    ]
+    for people in (8, 30):
+        texts = _in_own_orders(_sentences(200, rng), people, rng)
+        studies.append((f"{people} people, 64 channels", texts, 64))
+    rows = []
+    for name, texts, channels in studies:
+        with tempfile.TemporaryDirectory() as scratch:
+            data = Path(scratch, "data")
+            write_noise(data, texts, channels, 200, seed=0, people=channels > 19)
+            study.load(data, channels="all", cache=Path(scratch, "cache"))
+            flags = "--channels=all", f"--cache={scratch}/cache", f"--out={scratch}/out"
+            seconds, gb = _command("analyse", data, *flags)
+        rows.append([name, f"{sum(map(len, texts)):,}", f"{seconds:.0f}", f"{gb:.1f}"])
+    return text.table(["analyse", "words", "s", "GB"], rows)
+
+
+def null_studies(count: int = 100) -> str:
+    """Small studies with no signal. Half have runs of their own text, and half shared sentences."""
+    words = _prose()
+    verdicts: Counter[tuple[str, str]] = Counter()
+    for seed in range(count):
+        rng = np.random.default_rng(seed)
+        if seed % 2:
+            texts = _in_own_orders(_sentences(40, rng), 4, rng)
+        else:
+            first = rng.integers(len(words) - 2400)
+            texts = np.reshape(words[first : first + 2400], (8, 300)).tolist()
+        with tempfile.TemporaryDirectory() as scratch:
+            write_noise(Path(scratch, "data"), texts, 4, 50, seed, people=bool(seed % 2))
+            options = {"channels": "all", "rate_hz": 50, "cache": Path(scratch, "cache")}
+            found = study.analyse(Path(scratch, "data"), Path(scratch, "out"), **options)
+        verdicts[found["held_out"], found["verdict"]] += 1
+    rows = [[*key, str(times)] for key, times in sorted(verdicts.items())]
+    return text.table(["split by", "verdict with no signal", "studies"], rows)
+
+
+# The host's share
+
+
+class _OutsideTorch(TorchFunctionMode):
+    """Adds up the time inside torch's calls, which on a GPU would be the device's."""
+
+    inside_s = 0.0
+    calls = 0
+
+    def __torch_function__(
+        self, function: Callable, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        start = time.perf_counter()
+        result = function(*args, **kwargs or {})
+        self.inside_s += time.perf_counter() - start
+        self.calls += 1
+        return result
+
+
+class _StandInEncoder(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:, 0, :256]
+
+
+def _waiting_for_batches(
+    batches: list[list[silentread.Run]], config: Config, step_s: float
+) -> float:
+    """How long a device that takes `step_s` for each batch stands idle."""
+    cut = (silentread.cut_batch(runs, config) for runs in batches)
+    working_s = 0.0
+    start = time.perf_counter()
+    for _ in silentread.on_device(cut, torch.device("meta")):
+        began = time.perf_counter()
+        time.sleep(step_s)
+        working_s += time.perf_counter() - began
+    return time.perf_counter() - start - working_s
+
+
+def host_work() -> str:
+    """An epoch of 314 training and 79 validation runs with the transformer. No GPU is used."""
+    config = Config(transformer=True)
+    words = np.random.default_rng(0).choice(_prose(), (79, 600)).tolist()
+    val = [
+        replace(run, words=own)
+        for run, own in zip(timing.random_runs(config, 79), words, strict=True)
+    ]
+    val = [
+        replace(silentread.reject(run, config), eeg=np.roll(run.eeg, r))
+        for r, run in enumerate(val)
+    ]
+    seconds = {
+        "waiting for training batches": _waiting_for_batches([val[:4]] * 79, config, GPU_STEP_S),
+        "waiting for validation runs": _waiting_for_batches(
+            [[run] for run in val], config, GPU_STEP_S / 12
+        ),
+    }
+    model = silentread.Decoder(config)
+    weights = {name: x.detach() for name, x in model.named_parameters()}
+    model.encoder = _StandInEncoder()  # type: ignore[assignment]
+    out = silentread.Evaluation(model, val, config)
+    start = time.perf_counter()
+    with _OutsideTorch() as clock:
+        silentread.validate(out, metrics.score_by_run, 1, 0.0)
+    outside_s = time.perf_counter() - start - clock.inside_s
+    seconds["the loss and both scores"] = outside_s + clock.calls * LAUNCH_S
+
+    moments = {i: {"a": x.clone(), "b": x.clone()} for i, x in enumerate(weights.values())}
+    state = silentread.Checkpoint(weights, {k: x.clone() for k, x in weights.items()}, moments, [])
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "checkpoint")
+        seconds["the checkpoint"] = timing.best_seconds(
+            lambda: models.save_checkpoint(path, "", state)
+        )
+    seconds["in all"] = sum(seconds.values())
+    return text.table(["host work in an epoch", "s"], [[k, f"{s:.2f}"] for k, s in seconds.items()])
+
+
+# Llama-3.1-8B's shape
+
+
+def write_8b(folder: Path) -> None:
+    """Blocks 0 to 19 at Llama-3.1-8B's shape: 10 GB of random weights, a shard for each."""
+    d, kv, mlp = 4096, 1024, 14336
+    shapes = [(d,), (d, d), (kv, d), (kv, d), (d, d), (d,), (mlp, d), (mlp, d), (d, mlp)]
+    block = [(0.02 * torch.randn(shape)).bfloat16() for shape in shapes]
+    shards = [{"model.embed_tokens.weight": torch.randn(128256, d, dtype=torch.bfloat16)}]
+    for k in range(20):
+        names = [f"model.layers.{k}.{part}.weight" for part in llama_embed.PARTS]
+        shards.append(dict(zip(names, block, strict=True)))
+    for i, shard in enumerate(shards):
+        store.save(folder / f"{i}.safetensors", shard)
+    index = {name: f"{i}.safetensors" for i, shard in enumerate(shards) for name in shard}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    config = dict(model_type="llama", hidden_size=d, num_attention_heads=32, num_hidden_layers=32)
+    (folder / "config.json").write_text(json.dumps(config))
+    shutil.copy(llama_embed.fetch(SMALL_LLM, "tokenizer.json"), folder)
+
+
+def memory_8b() -> str:
+    """Embedding layer 20, on a few runs and on more than one batch."""
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        write_8b(Path(scratch))
+        for runs in (4, 36):
+            data = Path(scratch, f"data-{runs}")
+            simulate.simulate(data, runs)
+            flags = "--preset=paper", "--layer=20", f"--llm={scratch}", f"--cache={data}/.cache"
+            seconds, gb = _command("sweep", 2, data, "--prepare", *flags)
+            rows.append([str(runs), f"{seconds:.0f}", f"{gb:.1f}"])
+    return text.table(["runs at the 8B shape", "s", "GB"], rows)
