@@ -90,15 +90,15 @@ def draw(study: Fits, folder: Path, prefix: str) -> str:
 
     title = markup.marked(_title(rows, impostors), study[0].simulated)
     file = f"figures/{prefix}summary.png"
-    with new_figure(title, (11, 1.3 + 0.62 * len(rows)), [folder / file]) as figure:
-        grid = figure.add_gridspec(1, 3, width_ratios=(3.2, 6.4, 1.4))
-        gain, ladder, verdict = (figure.add_subfigure(grid[i]) for i in range(3))
+    with new_figure(title, (11, 1.5 + 0.62 * len(rows)), [folder / file]) as figure:
+        grid = figure.add_gridspec(2, 3, width_ratios=(3.2, 6.4, 1.4), height_ratios=(1, 24))
+        gain, ladder, verdict = (figure.add_subfigure(grid[1, i]) for i in range(3))  # below a gap
         gain.suptitle("The paper's measure", x=0.65, color="#A66F00", weight="bold")
         first = _paint_part(gain, rows, {"within_run": "within-run gain, pp"})
         first.set_yticks(range(len(rows)), [_name(entry) for entry in rows], size=11)
         first.tick_params(length=0)
         if has_ladder:
-            heading = "The ladder: d′ that is left as each look-alike is taken away"
+            heading = "Our ladder: the d′ left as each look-alike is taken away"
             _paint_part(ladder, rows, {key: RUNG_NAMES[key] for key in JUDGED})
         else:
             heading = "The older rule"
@@ -107,9 +107,10 @@ def draw(study: Fits, folder: Path, prefix: str) -> str:
         verdict.suptitle("Verdict", weight="bold")
         _paint_verdicts(verdict, rows)
 
+    decoders = "; ".join(entry.decoder for entry in rows)
     caption = markup.joined(
-        "Each row is the network on one participant." if impostors else "Each row is a decoder.",
-        "Blue rungs are shown, and grey ones are not." if has_ladder else "",
+        f"Each row is a participant, and their networks are: {decoders}." if impostors else "",
+        "Blue rungs are shown, and the verdict rests on them." if has_ladder else "",
         markup.error_bars([len(entry.fits) for entry in rows]),
     )
     return markup.image(title, file, caption)
