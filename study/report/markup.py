@@ -34,7 +34,7 @@ def image(title: str, file: str, caption: str) -> str:
 def error_bars(fits_per_mark: Collection[int]) -> str:
     """A caption's sentence on what `drawing.mean_and_error` draws."""
     if max(fits_per_mark) == 1:
-        return "Error bars are 95% intervals, where a score has one."
+        return "Error bars are 95% intervals."
     if min(fits_per_mark) > 1:
         return "Error bars are ± SD over fits."
     return "Error bars are ± SD over fits, or a single fit's 95% interval."

@@ -71,6 +71,10 @@ def mean_and_sd(values: Sequence[float], digits: int = 1) -> str:
     return f"{mean} ± {sd}"
 
 
+def _here(how_many: int, noun: str) -> str:
+    return "here" if how_many == 1 else f"{text.count(how_many, noun)} here"
+
+
 def _entry(fits: Fits, metric: str) -> str:
     return mean_and_sd(compare.values(fits, metric), DIGITS.get(_last_word(metric), 1))
 
@@ -109,9 +113,7 @@ def grouped(name: str, study: Fits) -> str:
                 left_out = NO_PROBES
                 continue
             entries = [_entry(group, metric) for metric in table.metrics]
-            rows.append(
-                [_row_name(factor, level), text.count(len(group), "fit") + " here", *entries]
-            )
+            rows.append([_row_name(factor, level), _here(len(group), "fit"), *entries])
             if level in published_levels:
                 rows.append(["", "the paper", *published_levels[level]])
 
@@ -174,7 +176,7 @@ def ablation(study: Fits) -> str:
         level_names = [_row_name(factor, level) for factor, level in row.levels.items()]
         name = ", ".join([label(row.metric), *level_names])
         entries = [_entry(full, row.metric), _entry(ablated, row.metric), change]
-        rows.append([name, text.count(len(pairs), "pair") + " here", *entries])
+        rows.append([name, _here(len(pairs), "pair"), *entries])
         rows.append(["", "the paper", *row.values])
     header = ["", "from", in_words(CHANNELS), in_words(NO_VISUAL), "change"]
     return section(_title("Table 5"), study, header, rows)
@@ -202,6 +204,9 @@ def paper_tables(study: Fits) -> dict[str, str]:
             found[name] = ablation(study)
         elif not name.startswith("Table S") or compare.has_sweep(study, table.sweep):
             found[name] = grouped(name, study)
+    locks = compare.by_level(compare.sweep_fits(study, 1), "lock")
+    if not locks and not any(compare.has_sweep(study, sweep) for sweep in (1, 3)):
+        del found["Table 6a"]  # it would only repeat the jitter of Table 6b
     if compare.has_sweep(study, 2):
         found["Sweep 2 by training share"] = fractions(study)
     return found

@@ -167,15 +167,20 @@ def ladders(study: Fits, brief: bool = False) -> str:
 
 
 def controls(study: Fits) -> str:
-    """The same decoders in the paper's units."""
+    """Gains in the paper's units. With no ladder they are all the evidence, so none is left out."""
     found = entries(study)
-    keys = [key for key in CONTROLS if any(entry.value(key) for entry in found)]
+    keys = list(CONTROLS)
     if all(entry.has_ladder for entry in found):
+        found = [entry._replace(participant="") for entry in with_linear(networks(study))]
         keys.remove(OLDER_GAIN)
+    keys = [key for key in keys if any(entry.value(key) for entry in found)]
     rows = [[entry.value(key) for key in keys] for entry in found]
     header, *rows = _named(found, [CONTROLS[key] for key in keys], rows)
     note = (
         "Selection-free gains choose the epoch on other runs than they score. Length-matched gains "
         "compare words of equal length. The last column always guesses the ten commonest words."
     )
-    return tables.section("Gains, with controls", study, header, rows, note)
+    title = "Gains, with controls"
+    if impostors(study) and OLDER_GAIN not in keys:
+        title += f", for the participant with {WORD_PARTICIPANT}"
+    return tables.section(title, study, header, rows, note)

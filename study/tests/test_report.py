@@ -238,7 +238,7 @@ def test_a_pooled_result_reports_as_one_fit(tmp_path):
     pooled = replace(with_scores(made_up(config, "pooled"), no_interval), folds=[1, 2])
     write_result(tmp_path / "0" / "fold-1" / "result.json", made_up(config))
     report = report_of([pooled], tmp_path)
-    assert "| L20, TF | 1 fit here | 8.0 |" in report
+    assert "| L20, TF | here | 8.0 |" in report
     assert "**not seen**: it has no interval | 2.0 |" in report
     assert "Earlier fits" not in report
 
@@ -288,7 +288,7 @@ def test_a_folder_with_no_results_is_refused(tmp_path):
 
 def test_the_tables_are_written_without_matplotlib(tmp_path, no_matplotlib):
     report = report_of([made_up(Config())], tmp_path)
-    assert "| L0, no TF | 1 fit here | 6.0 |" in report
+    assert "| L0, no TF | here | 6.0 |" in report
     assert "Figures need matplotlib" in report
 
 
