@@ -179,7 +179,7 @@ class Data:
             hz = store.read_json(path)
             if hz not in (50, 60):
                 raise store.Damaged(f"{path} is damaged")
-            return hz
+            return float(hz)
 
         return store.cached(path, read, survey)
 

@@ -77,8 +77,8 @@ def _dealt(labels: Sequence) -> Array:
 def _can_validate(fold: Array, words: Sequence[int] | Array, every_fold: bool) -> bool:
     """Whether the first fold holds at most half the runs, or each fold under half the words."""
     if every_fold:
-        return np.bincount(fold, weights=words).max() < np.sum(words) / 2
-    return np.count_nonzero(fold == 1) <= len(fold) / 2
+        return bool(np.bincount(fold, weights=words).max() < np.sum(words) / 2)
+    return bool(np.count_nonzero(fold == 1) <= len(fold) / 2)
 
 
 def assign(runs: Sequence[Run], config: Config, every_fold: bool = False) -> Folds:

@@ -1,3 +1,5 @@
+import signal
+
 import mne
 import pytest
 
@@ -6,6 +8,8 @@ from study.tests.helpers import PASSAGES
 from test_silentread import headset, libdsi, write_llama  # noqa: F401  Two of them are fixtures.
 
 mne.set_log_level("error")
+# A shell's background job ignores Ctrl-C, and so would the commands that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

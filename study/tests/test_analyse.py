@@ -254,7 +254,8 @@ def test_the_recipe_for_real_eeg_gives_the_first_persons_trials(tmp_path, monkey
     words = [word for run in runs for word in run.words if word]
     assert words == known["words"][known["word"][first]].tolist()
     included = np.concatenate([run.included for run in runs])
-    assert included.sum() == pytest.approx((~known["bad"][first]).sum(), abs=5)
+    too_large = np.abs(known["eeg"][first, 12:108]).max(axis=1) > 100  # in the window
+    assert included.tolist() == (~known["bad"][first].astype(bool) & ~too_large).tolist()
 
 
 @real
