@@ -26,6 +26,7 @@ def main() -> None:
         "null-studies": scale.null_studies,
         "analyse": scale.analyses,
         "host": scale.host_work,
+        "fit": scale.paper_fit,
         "8b": scale.memory_8b,
     }
     with_peers = list(dict.fromkeys(case.name for case in peers.CASES))

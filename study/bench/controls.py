@@ -46,9 +46,7 @@ def false_alarms(prose: Path | None, seeds: int = 1000) -> str:
     designs = {
         "one run": madeup.one_run,
         "8 runs": lambda corpus, rng: madeup.excerpt(corpus, 8, 300, rng),
-        "10 readers of one text": lambda corpus, rng: madeup.excerpt(corpus, 1, 300, rng).read_by(
-            10
-        ),
+        "10 readers of one text": lambda c, rng: madeup.excerpt(c, 1, 300, rng).read_by(10),
     }
     rows = []
     for name, design in designs.items():

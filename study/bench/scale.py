@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,12 +36,26 @@ GPU_STEP_S = 0.013  # an estimate for an H100, on four runs
 LAUNCH_S = 10e-6  # for each call into torch
 
 
-def _command(*arguments: object) -> tuple[float, float]:
-    """Seconds and peak GB of a command, mapped files included."""
-    code = "import study.cli; assert not study.cli.main(); print(open('/proc/self/status').read())"
+class Cost(NamedTuple):
+    seconds: float
+    gb: float  # at the peak
+    own_gb: float  # without mapped files, which the system can drop
+
+
+def _command(*arguments: object) -> Cost:
+    """What a command costs, without its workers."""
+    command = [str(Path(sys.executable).with_name("silentread")), *map(str, arguments)]
+    peak_kb = {"VmHWM": 0, "RssAnon": 0}
     start = time.perf_counter()
-    status = subprocess.check_output([sys.executable, "-c", code, *map(str, arguments)], text=True)
-    return time.perf_counter() - start, int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            for name, kb in re.findall(r"(VmHWM|RssAnon):\s+(\d+)", status):
+                peak_kb[name] = max(peak_kb[name], int(kb))
+            time.sleep(0.05)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return Cost(time.perf_counter() - start, *(kb * 1024 / 1e9 for kb in peak_kb.values()))
 
 
 # analyse
@@ -98,7 +113,7 @@ def analyses() -> str:
             write_noise(data, texts, channels, 200, seed=0, people=channels > 19)
             study.load(data, channels="all", cache=Path(scratch, "cache"))
             flags = "--channels=all", f"--cache={scratch}/cache", f"--out={scratch}/out"
-            seconds, gb = _command("analyse", data, *flags)
+            seconds, gb, _ = _command("analyse", data, *flags)
         rows.append([name, f"{sum(map(len, texts)):,}", f"{seconds:.0f}", f"{gb:.1f}"])
     return text.table(["analyse", "words", "s", "GB"], rows)
 
@@ -203,13 +218,13 @@ def host_work() -> str:
 # Llama-3.1-8B's shape
 
 
-def write_8b(folder: Path) -> None:
-    """Blocks 0 to 19 at Llama-3.1-8B's shape: 10 GB of random weights, a shard for each."""
+def write_8b(folder: Path, blocks: int) -> None:
+    """The first blocks at Llama-3.1-8B's shape: 0.4 GB of random weights in each one's shard."""
     d, kv, mlp = 4096, 1024, 14336
     shapes = [(d,), (d, d), (kv, d), (kv, d), (d, d), (d,), (mlp, d), (mlp, d), (d, mlp)]
     block = [(0.02 * torch.randn(shape)).bfloat16() for shape in shapes]
     shards = [{"model.embed_tokens.weight": torch.randn(128256, d, dtype=torch.bfloat16)}]
-    for k in range(20):
+    for k in range(blocks):
         names = [f"model.layers.{k}.{part}.weight" for part in llama_embed.PARTS]
         shards.append(dict(zip(names, block, strict=True)))
     for i, shard in enumerate(shards):
@@ -225,11 +240,29 @@ def memory_8b() -> str:
     """Embedding layer 20, on a few runs and on more than one batch."""
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
-        write_8b(Path(scratch))
+        write_8b(Path(scratch), 20)
         for runs in (4, 36):
             data = Path(scratch, f"data-{runs}")
             simulate.simulate(data, runs)
             flags = "--preset=paper", "--layer=20", f"--llm={scratch}", f"--cache={data}/.cache"
-            seconds, gb = _command("sweep", 2, data, "--prepare", *flags)
+            seconds, gb, _ = _command("sweep", 2, data, "--prepare", *flags)
             rows.append([str(runs), f"{seconds:.0f}", f"{gb:.1f}"])
     return text.table(["runs at the 8B shape", "s", "GB"], rows)
+
+
+def paper_fit() -> str:
+    """One epoch of the paper's model and transformer, with all its scores, on filtered noise."""
+    rng = np.random.default_rng(0)
+    words = _prose()
+    rows = []
+    for runs in (40, 393):
+        with tempfile.TemporaryDirectory() as scratch:
+            write_8b(Path(scratch), 0)
+            data = Path(scratch, "data")
+            texts = [rng.choice(words, rng.integers(520, 640)).tolist() for _ in range(runs)]
+            write_noise(data, texts, 19, 200, seed=0, people=False)
+            study.load(data, "paper", cache=Path(scratch, "cache"))
+            flags = "--preset=paper", "--transformer", "--epochs=1", f"--llm={scratch}"
+            cost = _command("fit", data, *flags, f"--cache={scratch}/cache", f"--out={scratch}/out")
+        rows.append([str(runs), f"{cost.seconds:.0f}", f"{cost.own_gb:.1f}"])
+    return text.table(["runs in a paper-size fit", "s", "GB, without mapped files"], rows)

@@ -73,21 +73,20 @@ def dropout(x: Tensor, p: float) -> Tensor:
 def elu_(x: Tensor, gain: float = 1, keep: Tensor | None = None) -> Tensor:
     """gain × ELU(x) × keep, in place on contiguous tensors.
 
-    torch's expm1 is slow in float32. There, max(x, 2^(min(x, 0) / ln 2) − 1) takes half the time,
+    torch's expm1 is slow. max(x, 2^(min(x, 0) / ln 2) − 1) takes less time, in float32 or wider,
     on pieces that stay in the processor's cache.
     """
-    if x.dtype == torch.bfloat16:
-        torch.ops.aten.elu_(x, 1, gain)
-        return x if keep is None else x.mul_(keep)
     size = PIECE * torch.get_num_threads()
-    zero = x.new_zeros(())
+    zero = torch.zeros(())
     for start in range(0, x.numel(), size):
         piece = x.view(-1)[start : start + size]
-        negative = piece.clamp(max=0).mul_(1 / math.log(2)).exp2_().sub_(1)
-        torch.maximum(piece, negative, out=piece)
+        y = piece.float() if x.dtype == torch.bfloat16 else piece
+        negative = y.clamp(max=0).mul_(1 / math.log(2)).exp2_().sub_(1)
+        torch.maximum(y, negative, out=y)
         if keep is not None:
             kept = negative.copy_(keep.view(-1)[start : start + size])
-            torch.addcmul(zero, piece, kept, value=gain, out=piece)
+            torch.addcmul(zero, y, kept, value=gain, out=y)
+        piece.copy_(y)
     return x
 
 
@@ -110,7 +109,8 @@ class NormEluDropout(torch.autograd.Function):
         rows = rows_of(x)
         count = rows.shape[0] * rows.shape[1]
         mean = rows.sum(1).to(weight.dtype).sum(0) / count
-        variance = (rows - mean.to(x.dtype)).square_().sum(1).to(weight.dtype).sum(0) / count
+        mean_row = mean.to(x.dtype).repeat(rows.shape[1], 1)  # a few channels broadcast slowly
+        variance = (rows - mean_row).square_().sum(1).to(weight.dtype).sum(0) / count
         norm.running_mean.lerp_(mean + conv_bias, norm.momentum)
         norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
         norm.num_batches_tracked += 1

@@ -164,9 +164,8 @@ class Solver:
 
     def solve(self, shrinkage: Shrinkage) -> Linear:
         def whitening(variances: Tensor, share: float) -> Tensor:
-            return (variances.clamp(min=0) + share * variances.mean().abs() + 1e-30).rsqrt()[
-                :, None
-            ]
+            shrunk = variances.clamp(min=0) + share * variances.mean().abs() + 1e-30
+            return shrunk.rsqrt()[:, None]
 
         wx = whitening(self.eeg_variances, shrinkage.eeg)
         wy = whitening(self.target_variances, shrinkage.target)
@@ -252,7 +251,8 @@ def fit_and_predict(
         )
         return moments(pairs, device)
 
-    first, last = part(False), part(True)
+    first = part(False)
+    last = part(True)
     decoder = Solver(first + last).solve(choose_shrinkage(first, last))
     pred = torch.cat([decoder.predict(x.flatten(1)) for x in features[len(train) :]])
     return pred.numpy(), shown_targets(decoder, val)

@@ -98,9 +98,7 @@ class Result:
     validation_runs: list[str]  # in the order of the lists by run, here and in the history
     selection_free_by_run: list[float]
     history: list[Epoch]
-    linear_verdict: str | None = (
-        None  # None in a result that has no ladder; inside `linear` in JSON
-    )
+    linear_verdict: str | None = None  # None with no ladder; inside `linear` in JSON
     held_out: str = "text"  # or "group", "sentence", "item"
     kept_model: bool = False  # its model and predictions were saved beside it
     folds: list[int] = field(default_factory=list)  # those that were pooled, if any

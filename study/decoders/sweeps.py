@@ -184,10 +184,6 @@ def filter_recordings(job: Job, pool: Workers) -> None:
         list(pool.each(Filtering.fill, todo, "filtering"))
 
 
-def _embed(job: Job) -> None:
-    job.sides()
-
-
 def prepare(jobs: Sequence[Job], pool: Workers) -> None:
     """Filter and embed all that the jobs need, and refuse bad data before any training."""
     needs: dict[tuple, Job] = {}
@@ -202,11 +198,8 @@ def prepare(jobs: Sequence[Job], pool: Workers) -> None:
         needs.setdefault((*signal, c.llm, c.layer), replace(job, config=loose))
     for job in needs.values():
         filter_recordings(job, pool)
-    if pool.trains:
-        list(pool.each(_embed, list(needs.values()), "embedding"))
-    else:
-        for job in needs.values():
-            _embed(job)
+    for job in needs.values():
+        job.sides()  # here, since one layer is most of the work, and this process has every core
 
 
 def list_jobs(jobs: Jobs, out: Path, pool: Workers) -> None:

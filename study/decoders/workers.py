@@ -35,6 +35,7 @@ THREAD_VARIABLES = (
     "OPENBLAS_NUM_THREADS",
     "RAYON_NUM_THREADS",
 )
+KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
@@ -57,9 +58,21 @@ def _memory_bytes() -> float:
 
 
 def _fit_bytes(config: Config) -> float:
-    """Roughly: torch itself, the language model's block or a recording, and a batch."""
+    """Roughly: torch and its kernels, the language model's block or a recording, and a batch."""
     samples = 600 * config.batch_runs * config.window_s * config.rate_hz
-    return 1.5e9 + 200 * samples * config.width
+    return 2e9 + 200 * samples * config.width
+
+
+def _keep_kernels(is_small: bool, spare_bytes: float) -> None:
+    """Set how many compiled kernels oneDNN keeps. It reads this at its first, here or in a worker.
+
+    It compiles one for each shape, and every batch has its own number of trials. A small model
+    spends a tenth of its time on that, unless it has room for more than the usual 1,024. For a
+    large one compiling is nothing, and kept kernels lie between freed tensors and grow the heap.
+    """
+    with_small_model = 4096 if spare_bytes > 1.5e9 else 1024
+    for name in KERNEL_CACHES:
+        os.environ.setdefault(name, str(with_small_model if is_small else 1))
 
 
 def _start_worker(ticks: Any, threads: int) -> None:
@@ -117,16 +130,19 @@ class Workers:
         if jobs is not None and not 0 <= jobs <= 1024:
             raise ValueError(f"jobs is {jobs}; choose from 1 to 1024")
         cores = torch.get_num_threads()
+        memory = 0.7 * _memory_bytes()
+        needed = max(map(_fit_bytes, configs))
+        may_tune = jobs is not None  # a plain call from Python leaves the process as it is
         if jobs == AUTO:
-            affordable = 0.7 * _memory_bytes() // max(map(_fit_bytes, configs))
             has_launcher = devices.share()[1] > 1
-            jobs = None if has_launcher else max(1, min(cores, int(affordable)))
+            jobs = None if has_launcher else max(1, min(cores, int(memory // needed)))
         self.count = jobs or 1
         self.is_parallel = jobs is not None
-        self.trains = (
-            self.is_parallel and machine.device.type == "cpu"
-        )  # a GPU has one fit at a time
+        on_cpu = machine.device.type == "cpu"
+        self.trains = self.is_parallel and on_cpu  # a GPU has one fit at a time
         is_small = all(config.width <= SMALL_WIDTH for config in configs)
+        if may_tune:
+            _keep_kernels(is_small, spare_bytes=memory / self.count - needed)
         self._threads = 1 if is_small else max(1, cores // min(self.count, len(configs)))
         self._pool: ProcessPoolExecutor | None = None
         self._ticks: Any = None
