@@ -44,7 +44,9 @@ def choose(device: str | None = None, precision: str = "auto") -> Machine:
     device = device or "cpu"
     if device == "cpu":
         capabilities = torch.cpu.get_capabilities()
-        has_bfloat16 = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
+        in_hardware = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
+        may_use = torch.backends.cpu.get_cpu_capability() == "AVX512"  # a user can hold it back
+        has_bfloat16 = in_hardware and may_use
     elif device in (f"cuda:{index}" for index in range(gpus)):
         torch.cuda.set_device(device)
         # cuDNN's default for float32 is TF32, which keeps only 10 bits of the mantissa.
