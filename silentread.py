@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, replace
 from difflib import SequenceMatcher
@@ -592,26 +592,43 @@ class Batch(NamedTuple):
     included: Tensor  # (B, L)
 
 
-def cut_batch(runs: Sequence[Run], config: Config, rng: np.random.Generator | None = None) -> Batch:
-    x = torch.cat([windows(run, config, rng) for run in runs])
-    states = torch.cat([targets(run) for run in runs])
-    return Batch(x, states, included_trials(runs))
+def _empty(shape: tuple[int, ...], pinned: bool) -> Tensor:
+    """Pinned memory is reused from batch to batch, and goes to a GPU while that works on."""
+    return torch.empty(shape, pin_memory=pinned)
 
 
-def on_device(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
-    """The batches, in order. While a GPU works on one, a thread cuts the next."""
+def cut_batch(
+    runs: Sequence[Run],
+    config: Config,
+    rng: np.random.Generator | None = None,
+    pinned: bool = False,
+) -> Batch:
+    def joined(parts: list[Tensor]) -> Tensor:
+        shape = sum(map(len, parts)), *parts[0].shape[1:]
+        return torch.cat(parts, out=_empty(shape, pinned))
+
+    x = joined([windows(run, config, rng) for run in runs])
+    states = joined([targets(run) for run in runs])
+    included = included_trials(runs)
+    return Batch(x, states, included.pin_memory() if pinned else included)
+
+
+def batches_on(
+    device: torch.device,
+    groups: Iterable[Sequence[Run]],
+    config: Config,
+    rng: np.random.Generator | None = None,
+) -> Iterator[Batch]:
+    """A batch for each group of runs. While a GPU works on one, a thread cuts the next."""
+    batches = (cut_batch(runs, config, rng, pinned=device.type == "cuda") for runs in groups)
     if device.type == "cpu":
         yield from batches
         return
-
-    def cut_next() -> list[Tensor]:
-        return [x.pin_memory() if device.type == "cuda" else x for x in next(batches, ())]
-
     with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(cut_next)
-        while parts := coming.result():
-            coming = thread.submit(cut_next)
-            yield Batch(*(x.to(device, non_blocking=True) for x in parts))
+        coming = thread.submit(next, batches, None)
+        while batch := coming.result():
+            coming = thread.submit(next, batches, None)
+            yield Batch(*(x.to(device, non_blocking=True) for x in batch))
 
 
 def batch_loss(model: Decoder, batch: Batch, config: Config, dtype: torch.dtype) -> Tensor:
@@ -678,7 +695,7 @@ class Evaluation:
         self.features: list[Tensor] = []  # for each run, (its trials, D)
         self.included: list[Tensor] = []  # for each run, (1, L)
         embedded = []
-        for batch in on_device((cut_batch([run], config) for run in runs), self.device):
+        for batch in batches_on(self.device, [[run] for run in runs], config):
             with _autocast(self.device, dtype):
                 self.features.append(model.encoder(batch.x.to(dtype)).float())
             self.included.append(batch.included)
@@ -774,10 +791,10 @@ def _train_epoch(
     order: list[int] = rng.permutation(len(train)).tolist()
     steps = steps_per_epoch(len(train), config)
     chosen = [order[step * config.batch_runs :][: config.batch_runs] for step in range(steps)]
-    batches = (cut_batch([train[i] for i in runs], config, rng) for runs in chosen)
+    groups = [[train[i] for i in runs] for runs in chosen]
     model.train()
     losses = []
-    for step, batch in enumerate(on_device(batches, model.log_scale.device)):
+    for step, batch in enumerate(batches_on(model.log_scale.device, groups, config, rng)):
         for group in optimizer.param_groups:
             group["lr"] = learning_rate((epoch - 1) * steps + step, config.epochs * steps, config)
         loss = batch_loss(model, batch, config, dtype)

@@ -25,6 +25,8 @@ ALLOCATOR = ":".join(
     f"glibc.malloc.{setting}"
     for setting in ("mmap_max=0", f"trim_threshold={2**40}", "tcache_count=0", "mxfast=0")
 )
+# numpy's idle threads spin for a while, on the cores that torch's then need. This ends that.
+NO_SPINNING = "OPENBLAS_THREAD_TIMEOUT", "4"
 
 
 # Flags that several commands have. One that is not given is left out of the options.
@@ -463,6 +465,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def console() -> int:
     """The `silentread` program. Unlike `main`, it may restart itself, and start workers unasked."""
     os.environ.setdefault("TQDM_MININTERVAL", "0.5" if sys.stderr.isatty() else "30")
+    os.environ.setdefault(*NO_SPINNING)
     trains = sys.argv[1:2] in (["reproduce"], ["fit"], ["sweep"])
     if trains and platform.libc_ver()[0] == "glibc" and "SILENTREAD_RESTARTED" not in os.environ:
         # glibc reads its settings only as a process starts. A user's own settings win.

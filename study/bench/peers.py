@@ -1,7 +1,7 @@
 """Each heavy step against its peer, as a ratio within one run.
 
 Every side runs in a process of its own, in the fastest precision that the processor has: ours with
-the command line's allocator settings, and the peer as a user would run it.
+the command line's settings, and the peer as a user would run it.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -92,28 +93,41 @@ def embedding(ours: bool, count: int) -> Work:
 def time_course(ours: bool, count: int, channels: int) -> Work:
     """From filtered runs to out-of-fold scores at each time, on the same folds and targets.
 
-    Our side is all of an analysis: its scalp map, learning curve and every ladder too.
+    Our side is an analysis without its learning curve and gains. So it also chooses its shrinkage
+    and gives the scalp map, and each of its scores is a ladder with intervals.
     """
     config = replace(jobs.PRESETS["quick"], channels=tuple(f"E{k}" for k in range(channels)))
     (noise,) = timing.random_runs(config, 1, 576)
     runs = []
-    for r, words in enumerate(simulate.passages(None)[:count]):
-        shown = np.resize(words, 600).tolist()
+    prose = np.concatenate(simulate.passages(None))
+    for r, shown in enumerate(np.random.default_rng(0).choice(prose, (count, 600)).tolist()):
         run = replace(noise, eeg=np.roll(noise.eeg, 7 * r), words=shown, name=str(r))
         runs.append(silentread.reject(run, config))
     folds = splits.assign(runs, config, every_fold=True)
     if ours:
+        patch.multiple(crossval, SHARES=(1,), _gains=lambda predictions: {}).start()
         return lambda: crossval.cross_validate(runs, folds, config)
     from mne.decoding import SlidingEstimator, cross_val_multiscore
     from sklearn.linear_model import Ridge
     from sklearn.model_selection import PredefinedSplit
 
+    class ToTargets(Ridge):
+        """SlidingEstimator takes one label for each trial, so it gets the targets' row numbers."""
+
+        def fit(self, x: np.ndarray, rows: np.ndarray) -> Ridge:
+            return super().fit(x, y[rows])
+
+        def score(self, x: np.ndarray, rows: np.ndarray) -> float:
+            return super().score(x, y[rows])
+
+    y = torch.cat([silentread.targets(run) for run in runs]).numpy()
+    fold = np.concatenate([f[run.included] for f, run in zip(folds.of_word, runs, strict=True)])
+
     def work() -> object:
         x = torch.cat(crossval.make_features(runs, config).by_run).numpy()
-        y = torch.cat([silentread.targets(run) for run in runs]).numpy()
-        fold = np.concatenate([f[run.included] for f, run in zip(folds.of_word, runs, strict=True)])
-        sliding = SlidingEstimator(Ridge(), scoring="r2", verbose="error")
-        return cross_val_multiscore(sliding, x, y, cv=PredefinedSplit(fold), verbose="error")
+        sliding = SlidingEstimator(ToTargets(), verbose="error")
+        rows = np.arange(len(y))
+        return cross_val_multiscore(sliding, x, rows, cv=PredefinedSplit(fold), verbose="error")
 
     return work
 
@@ -201,6 +215,7 @@ CASES = [
     *(Case("embedding", f"{n} runs", embedding, (n,)) for n in (3, 20)),
     Case("time-course", "8 runs, 19 channels", time_course, (8, 19)),
     Case("time-course", "40 runs, 32 channels", time_course, (40, 32)),
+    Case("time-course", "160 runs, 19 channels", time_course, (160, 19)),
     *(Case("score", f"{n:,} trials", scoring, (n,)) for n in (5000, 45_000)),
     *(Case("probe", f"{n} runs", probing, (n,)) for n in (2, 10)),
     *(Case("filter", f"{n} s", filtering, (n,)) for n in (60, 400)),
@@ -211,15 +226,18 @@ CASES = [
 def measure(make: Callable[..., Work], arguments: tuple) -> tuple[float, float]:
     """The best seconds and the peak GB, in the calling process."""
     work = make(*arguments)
-    times_s = [timing.best_seconds(work, 1)]
-    while len(times_s) < 10 and sum(times_s) < 8 or len(times_s) == 1 and times_s[0] < 30:
+    times_s: list[float] = []
+    while len(times_s) < 10 and sum(times_s) < 8 or len(times_s) < 4 and sum(times_s) < 30:
         times_s.append(timing.best_seconds(work, 1))
     return min(times_s), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
 def alone(make: Callable[..., Work], arguments: tuple, tuned: bool) -> tuple[float, float]:
-    os.environ["GLIBC_TUNABLES"] = cli.ALLOCATOR if tuned else ""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    settings = dict([cli.NO_SPINNING], GLIBC_TUNABLES=cli.ALLOCATOR) if tuned else {}
+    if make is time_course:  # `analyse` leaves the allocator as it is
+        settings.pop("GLIBC_TUNABLES", None)
+    context = multiprocessing.get_context("spawn")
+    with patch.dict(os.environ, settings), ProcessPoolExecutor(1, context) as pool:
         return pool.submit(measure, make, arguments).result()
 
 
@@ -228,7 +246,7 @@ def compare(names: list[str]) -> str:
     for name, size, make, arguments in CASES:
         if name not in names:
             continue
-        ours_s, ours_gb = alone(make, (True, *arguments), tuned=name != "time-course")
+        ours_s, ours_gb = alone(make, (True, *arguments), tuned=True)
         peer_s, peer_gb = alone(make, (False, *arguments), tuned=False)
         limit = ""
         if name == "training":

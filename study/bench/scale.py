@@ -12,8 +12,10 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -33,7 +35,7 @@ from study.decoders.jobs import PRESETS
 
 SMALL_LLM = PRESETS["quick"].llm
 GPU_STEP_S = 0.013  # an estimate for an H100, on four runs
-LAUNCH_S = 10e-6  # for each call into torch
+LAUNCH_S = 10e-6  # for each call into torch that gives tensors
 
 
 class Cost(NamedTuple):
@@ -146,6 +148,7 @@ class _OutsideTorch(TorchFunctionMode):
 
     inside_s = 0.0
     calls = 0
+    launches = 0
 
     def __torch_function__(
         self, function: Callable, types: Any, args: Any = (), kwargs: Any = None
@@ -154,7 +157,15 @@ class _OutsideTorch(TorchFunctionMode):
         result = function(*args, **kwargs or {})
         self.inside_s += time.perf_counter() - start
         self.calls += 1
+        self.launches += isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size)
         return result
+
+
+def _outside_torch(work: Callable[[], object]) -> tuple[float, _OutsideTorch]:
+    start = time.perf_counter()
+    with _OutsideTorch() as clock:
+        work()
+    return time.perf_counter() - start - clock.inside_s, clock
 
 
 class _StandInEncoder(nn.Module):
@@ -166,13 +177,14 @@ def _waiting_for_batches(
     batches: list[list[silentread.Run]], config: Config, step_s: float
 ) -> float:
     """How long a device that takes `step_s` for each batch stands idle."""
-    cut = (silentread.cut_batch(runs, config) for runs in batches)
+    reused = torch.zeros(2**24)  # stands in for pinned memory, which needs a GPU
     working_s = 0.0
     start = time.perf_counter()
-    for _ in silentread.on_device(cut, torch.device("meta")):
-        began = time.perf_counter()
-        time.sleep(step_s)
-        working_s += time.perf_counter() - began
+    with patch.object(silentread, "_empty", lambda shape, _: reused[: prod(shape)].view(shape)):
+        for _ in silentread.batches_on(torch.device("meta"), batches, config):
+            began = time.perf_counter()
+            time.sleep(step_s)
+            working_s += time.perf_counter() - began
     return time.perf_counter() - start - working_s
 
 
@@ -198,11 +210,9 @@ def host_work() -> str:
     weights = {name: x.detach() for name, x in model.named_parameters()}
     model.encoder = _StandInEncoder()  # type: ignore[assignment]
     out = silentread.Evaluation(model, val, config)
-    start = time.perf_counter()
-    with _OutsideTorch() as clock:
-        silentread.validate(out, metrics.score_by_run, 1, 0.0)
-    outside_s = time.perf_counter() - start - clock.inside_s
-    seconds["the loss and both scores"] = outside_s + clock.calls * LAUNCH_S
+    outside_s, clock = _outside_torch(lambda: silentread.validate(out, metrics.score_by_run, 1, 0))
+    the_clocks_own_s, _ = _outside_torch(lambda: [out.pred.dim() for _ in range(clock.calls)])
+    seconds["the loss and both scores"] = outside_s - the_clocks_own_s + clock.launches * LAUNCH_S
 
     moments = {i: {"a": x.clone(), "b": x.clone()} for i, x in enumerate(weights.values())}
     state = silentread.Checkpoint(weights, {k: x.clone() for k, x in weights.items()}, moments, [])

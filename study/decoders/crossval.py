@@ -173,7 +173,7 @@ def _run_fold(
     width = len(next(iter(moments.values())).y)
     fitted_on = trials(others[:-1])
     judged_on = trials(others[-1:])
-    train = fitted_on + judged_on
+    train = linear.total([fitted_on, judged_on])
     shrinkage = linear.choose_shrinkage(fitted_on.columns(window), judged_on.columns(window))
 
     def predictions_of(trained_on: Moments) -> tuple[Linear, Predictions]:

@@ -88,14 +88,15 @@ class Moments:
             products(y, mean_y, y, mean_y),
         )
 
-    def __add__(self, other: Moments) -> Moments:
-        return Moments(
-            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
+    @property
+    def sums(self) -> tuple[Tensor, ...]:
+        return self.x, self.y, self.xx, self.xy, self.yy
 
     def columns(self, kept: Tensor) -> Moments:
         """As if x had had only these features."""
-        return Moments(self.n, self.x[kept], self.y, self.xx[kept][:, kept], self.xy[kept], self.yy)
+        return Moments(
+            self.n, self.x[kept], self.y, self.xx[kept[:, None], kept], self.xy[kept], self.yy
+        )
 
     def covariances(self) -> tuple[Tensor, Tensor, Tensor]:
         """Cxx, Cxy and Cyy."""
@@ -108,8 +109,16 @@ class Moments:
 
 
 def total(parts: Iterable[Moments]) -> Moments:
+    """The moments of all the parts' trials together."""
     parts = iter(parts)
-    return sum(parts, next(parts))
+    first = next(parts)
+    n = first.n
+    sums = [x.clone() for x in first.sums]
+    for part in parts:
+        n += part.n
+        for so_far, more in zip(sums, part.sums, strict=True):
+            so_far += more
+    return Moments(n, *sums)
 
 
 def moments(pairs: Iterable[tuple[Tensor, Tensor]], device: torch.device) -> Moments:
@@ -221,7 +230,7 @@ def from_part(
     cxt = cxy @ decoder.target_weights.to(cxy)
     weights = []
     for kept in parts:
-        own = cxx[kept][:, kept]
+        own = cxx[kept[:, None], kept]
         ridge = (shrinkage * own.diagonal().mean() + 1e-12) * torch.eye(len(own)).to(own)
         weights.append(torch.linalg.solve(own + ridge, cxt[kept]).float().cpu() * decoder.trust)
     return weights
@@ -253,6 +262,6 @@ def fit_and_predict(
 
     first = part(False)
     last = part(True)
-    decoder = Solver(first + last).solve(choose_shrinkage(first, last))
+    decoder = Solver(total([first, last])).solve(choose_shrinkage(first, last))
     pred = torch.cat([decoder.predict(x.flatten(1)) for x in features[len(train) :]])
     return pred.numpy(), shown_targets(decoder, val)

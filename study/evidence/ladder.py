@@ -18,7 +18,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import pinvh
 from scipy.sparse import csr_array
 from scipy.special import stdtrit
 
@@ -36,7 +35,7 @@ EARLIER_WORDS = 2
 FLOOR = 0.05  # a network is not additive in what it knows, so a trace of a rung can survive it
 FEWEST_PEOPLE = 8  # to be the clusters of an interval; with fewer, stretches of trials are
 STRETCH_TRIALS = 100
-CHUNK = 4096  # rows at a time, which bounds memory
+CHUNK = 1024  # rows at a time, which bounds memory
 
 
 # The nuisances
@@ -193,9 +192,10 @@ def nuisances(
     inverses = []
     for k in widths:
         sizes = np.outer(size[:k], size[:k])
-        inverse, rank = pinvh(gram[:k, :k] / sizes, atol=1e-9, return_rank=True)
-        inverses.append(inverse / sizes)
-        used.append(used[1] + rank)
+        variances, axes = np.linalg.eigh(gram[:k, :k] / sizes)
+        kept = variances > 1e-9  # many regressors are sums of others, so this is a pseudo-inverse
+        inverses.append((axes[:, kept] / variances[kept]) @ axes[:, kept].T / sizes)
+        used.append(used[1] + kept.sum())
     inflation = [distinct / (distinct - n) if distinct > n + 1e-6 else math.nan for n in used]
     return Nuisances(run, block, x, inverses, text, np.array(inflation))
 
@@ -217,10 +217,12 @@ def _residuals(x: Array, of: Nuisances) -> Iterator[Array]:
     weights = [inverse @ np.asarray(covariance)[: len(inverse)] for inverse in of.inverses]
     for rows in chunks:
         regressors = of.regressors[rows].astype(float)
-        beyond_time = flat[rows] - block_means[of.block[rows]]
-        rungs = [flat[rows] - run_means[of.run[rows]], beyond_time]
-        rungs += [beyond_time - regressors[:, : len(w)] @ w for w in weights]
-        yield np.stack(rungs).reshape(len(RUNGS), -1, *x.shape[1:]).swapaxes(1, 2)
+        rungs = np.empty((len(RUNGS), *flat[rows].shape))
+        np.subtract(flat[rows], run_means[of.run[rows]], out=rungs[0])
+        beyond_time = np.subtract(flat[rows], block_means[of.block[rows]], out=rungs[1])
+        for rung, w in zip(rungs[2:], weights, strict=True):
+            np.subtract(beyond_time, regressors[:, : len(w)] @ w, out=rung)
+        yield rungs.reshape(len(RUNGS), -1, *x.shape[1:]).swapaxes(1, 2)
 
 
 def trial_terms(pred: Array, target: Array, of: Nuisances) -> Array:

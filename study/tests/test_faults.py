@@ -257,12 +257,12 @@ def test_float32_on_a_gpu_is_not_tf32(monkeypatch, precision, allowed):
 def test_the_next_batch_is_cut_while_a_device_works_on_this_one():
     cut = []
 
-    def batches():
+    def groups():
         for words in (20, 30, 40):
             cut.append(words)
-            yield silentread.cut_batch(planted(1, words), TINY)
+            yield planted(1, words)
 
-    arriving = silentread.on_device(batches(), torch.device("meta"))
+    arriving = silentread.batches_on(torch.device("meta"), groups(), TINY)
     first = next(arriving)
     deadline = time.monotonic() + 30
     while len(cut) < 2 and time.monotonic() < deadline:

@@ -46,7 +46,7 @@ def correlated(features, width):
 def test_moments_add_up_to_the_covariance_of_all_trials():
     x, y = correlated(6, 4)
     cxx, cxy, cyy = (
-        linear.Moments.of(x[:700], y[:700]) + linear.Moments.of(x[700:], y[700:])
+        linear.total([linear.Moments.of(x[:700], y[:700]), linear.Moments.of(x[700:], y[700:])])
     ).covariances()
     expected = np.cov(torch.cat([x, y], dim=1).T, bias=True)
     np.testing.assert_allclose(
