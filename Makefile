@@ -1,5 +1,5 @@
 # make reproduce [DATA=folder] [PRESET=quick|paper] [TEXT=file] [OUT=folder] [ARGS="more flags"]
-# make sweeps DATA=folder, make test, make lint, make bench [ARGS="cases"]
+# make sweeps DATA=folder, make test, make lint, make bench [ARGS="names, as in docs/speed.md"]
 # Any target takes PYTHON= and PIP_ARGS= for building .venv.
 PYTHON ?= python3
 BIN := .venv/bin

@@ -71,6 +71,20 @@ def test_the_method_files_alone_go_from_csv_files_to_gains_and_probes(tmp_path, 
     assert gains["current_trial"] > abs(gains["position_only"])
 
 
+def test_the_ladder_runs_its_example_with_eval_alone(tmp_path):
+    shutil.copy(ROOT / "study/evidence/ladder.py", tmp_path)
+    code = next(x for x in examples("porting.md") if "import ladder" in x)
+    assert run_alone(code, tmp_path, ["eval"]) == "dprime True\ndprime_beyond_length False"
+
+
+def test_every_link_in_the_manual_leads_to_a_file_and_a_heading():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\(([\w./]+)#?([\w-]*)\)", page.read_text("utf-8")):
+            content = (page.parent / name).read_bytes().decode(errors="replace")
+            headings = re.findall(r"^#+ (.*)", content.lower().replace("`", ""), re.M)
+            assert anchor in ["", *(heading.replace(" ", "-") for heading in headings)], page
+
+
 def test_the_example_of_the_python_interface(tmp_path, simulated, llama, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
