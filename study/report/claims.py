@@ -97,7 +97,7 @@ CLAIMS = (
         words="mid",
     ),
     Claim(
-        "§3.4 The gain grows with each decade of data",
+        "§3.4 The gain grows with each tenfold rise in data",
         sweep=2,
         where={"cell": PLAIN},
         contrast=Contrast("train_fraction", compare.slope_weights),
@@ -141,7 +141,7 @@ CLAIMS = (
         contrast=difference("window_s", 0.7, minus=0.5),
     ),
     Claim(
-        "§3.6 A 0.9 s window adds no more (under 1 pp)",
+        "§3.6 A 0.9 s window does not beat 0.7 s by 1 pp",
         sweep=3,
         contrast=difference("window_s", 0.9, minus=0.7),
         above=-math.inf,

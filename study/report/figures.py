@@ -180,7 +180,7 @@ def _position_panels(study: Fits) -> list[Panel]:
 def _scaling_panels(study: Fits) -> list[Panel]:
     return [
         _scaling_panel(
-            "Within-run gain, with a dotted fit", study, [PLAIN, CONTEXTUAL], WITHIN_RUN
+            "Within-run gain, with its trend dotted", study, [PLAIN, CONTEXTUAL], WITHIN_RUN
         ),
         _scaling_panel(f"The three gains, {PLAIN}", study, [PLAIN], REGIMES),
         _scaling_panel(f"The three gains, {CONTEXTUAL}", study, [CONTEXTUAL], REGIMES),
@@ -204,7 +204,7 @@ def _ablation_panels(study: Fits) -> list[Panel]:
 def _window_panels(study: Fits) -> list[Panel]:
     found = [
         _bar_panel("Lock", compare.sweep_fits(study, 1), "lock"),
-        _bar_panel("Length", compare.sweep_fits(study, 3), "window_s"),
+        _bar_panel("Window length", compare.sweep_fits(study, 3), "window_s"),
     ]
     grids = {f"Jitter, {name}": fits for name, fits in _sweeps(study).items()}
     for title, fits in (grids or {"Jitter": compare.sweep_fits(study, 1)}).items():
@@ -235,7 +235,7 @@ def _training_panels(study: Fits) -> list[Panel]:
 def panels(study: Fits) -> dict[tuple[str, str], list[Panel]]:
     """By each figure's number and title, those of its panels whose fits were run."""
     wanted = {
-        ("3", "The gain, decomposed"): _cell_panels(study, REGIMES),
+        ("3", "The three gains"): _cell_panels(study, REGIMES),
         ("4", "Position probes, in cells with a transformer"): _position_panels(study),
         ("5", "The within-run gain by word frequency"): _cell_panels(study, BINS),
         ("6", "Scaling with the training data"): _scaling_panels(study),

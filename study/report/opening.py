@@ -34,10 +34,13 @@ THE_LADDER = (
 OWN_DATA = "`silentread analyse DATA --out DIR` gives the verdict for a folder of your recordings."
 GLOSSARY = """\
 - **Run**: one passage, read without a break. A **trial** is one word's EEG. A **fit** is one \
-trained network.
-- **Gain**: top-10 accuracy less chance, in pp. **Within-run** picks among one run's words, and \
-**overall** among several runs'. **Context-tracking** is the part of the overall gain that knowing \
-the passage earns, and **context-independent** the rest.
+trained network, and an **epoch** one pass over its training data.
+- **Gain**: top-10 accuracy less chance, which is what the same guesses earn when shuffled. \
+**Within-run** picks among one run's words, and **overall** among several runs'. \
+**Context-tracking** is the part of the overall gain that knowing the passage earns, and \
+**context-independent** the rest.
+- **Rare, mid, frequent**: thirds of the distinct words. A window's **lock** ties it to the word's \
+onset or offset, and **jitter** shifts it at random.
 - **Cell**: one of the paper's four designs. **L0** predicts a language model's embedding of the \
 word alone, and **L20** of the word in its context. **TF** adds a transformer over earlier trials. \
 **Linear** is our regression, in place of the network.
@@ -46,10 +49,12 @@ and the trial's own. **Position-corrected** is the gain less the first. A **disp
 zero says that the position-only probe works.
 - **d′**: how many standard deviations the true word's match stands above other words'. The \
 **ladder** gives it again after regressing out time, neighbouring words, length and frequency. \
-Such a rung is **shown** if those before it are, and its interval lies above 5% of the last.
+Such a rung is **shown** (it passes) if those before it are, and its interval lies above 5% of the \
+previous rung's d′. No verdict rests on frequency.
 - **Verdict**: `word` (more than length), `length` (only the word's length), `context` (only time \
-and neighbours), `passage` (only which run) or `nothing`.
-- **[a, b]** is a 95% interval, which does not cover the seed. **±** is the SD over fits."""
+and neighbours), `passage` (no rung, but a context-tracking gain) or `nothing`.
+- **[a, b]** is a 95% interval, without the variation between training seeds. **±** is the SD over \
+fits."""
 
 
 def _what_was_run(study: Fits, safe: Safe) -> str:
@@ -98,7 +103,7 @@ def _impostors(impostors: list[Entry], safe: Safe) -> str:
         source = ""
         if scores["position_only_low"] > 0:
             position = text.number(scores["position_only"])
-            source = f" (the paper's own probe puts {position} down to position)"
+            source = f" (of which {position} is from the word's place in the run)"
         sentences.append(
             f'"{safe(entry.participant).capitalize()}" gains {text.number(scores["within_run"])} '
             f"pp{source}, and its verdict is: {entry.verdict}."

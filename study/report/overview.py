@@ -107,10 +107,13 @@ def draw(study: Fits, folder: Path, prefix: str) -> str:
         verdict.suptitle("Verdict", weight="bold")
         _paint_verdicts(verdict, rows)
 
-    decoders = "; ".join(entry.decoder for entry in rows)
+    others = [entry for entry in rows if entry.decoder != rows[0].decoder]
+    exceptions = "".join(
+        f', but {entry.decoder} for "{text.printable(entry.participant)}"' for entry in others
+    )
     caption = markup.joined(
-        f"Each row is a participant, and their networks are: {decoders}." if impostors else "",
-        "Blue rungs are shown, and the verdict rests on them." if has_ladder else "",
+        f"The network is {rows[0].decoder}{exceptions}." if impostors else "",
+        "Blue rungs pass, and the verdict rests on them." if has_ladder else "",
         markup.error_bars([len(entry.fits) for entry in rows]),
     )
     return markup.image(title, file, caption)

@@ -17,13 +17,14 @@ CLAIMS_LEGEND = (
     "A claim is seen if its whole 95% interval agrees with it; with several fits, if most of "
     "theirs do. A difference must also exceed what seeds differ by: this study's own, or else "
     f"{claims.SEEDS_DIFFER_PP} pp, as measured under the quick preset. A claim that words are "
-    "decodable must also hold beyond their length."
+    "decodable must also hold beyond their length, which its figure does not show. Within-run "
+    "figures for all words are selection-free here, so they differ a little from the tables'."
 )
 ONLY_A_CHECK = "On simulated EEG, a claim that is seen checks the pipeline, and replicates nothing."
 TABLES_LEGEND = (
     "Numbered as in the paper. Gains are in pp, at each fit's best epoch, and means are over fits "
-    "that match in every other setting. The paper's values are means over its whole sweeps, on "
-    "its own participant."
+    "that match in every other setting. The paper's values are on its own participant. They are "
+    "means over a whole sweep of settings, and so differ from table to table."
 )
 TERMINAL_LEGEND = (
     "L0 and L20 are the language model's layers that give the targets, and TF is a transformer. "

@@ -178,7 +178,8 @@ def controls(study: Fits) -> str:
     header, *rows = _named(found, [CONTROLS[key] for key in keys], rows)
     note = (
         "Selection-free gains choose the epoch on other runs than they score. Length-matched gains "
-        "compare words of equal length. The last column always guesses the ten commonest words."
+        "compare words of equal length. The last column always guesses the ten commonest words. "
+        "A decoder that favours common words has a higher accuracy, and a higher chance too."
     )
     title = "Gains, with controls"
     if impostors(study) and OLDER_GAIN not in keys:

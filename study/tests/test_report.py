@@ -224,7 +224,7 @@ def test_fractions_with_the_same_training_runs_are_one_point():
 
 def test_one_training_set_tests_no_scaling():
     fits = [replace(made_up(Config(train_fraction=x)), train_trials=9) for x in (0.9, 1.0)]
-    assert claims.judge(claim("each decade"), fits).status == "not run"
+    assert claims.judge(claim("each tenfold"), fits).status == "not run"
 
 
 def test_a_tenth_of_the_data_does_not_stand_in_for_half():
