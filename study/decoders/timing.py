@@ -10,7 +10,7 @@ import torch
 
 import eval as metrics
 import silentread
-from silentread import Batch, Config, Run
+from silentread import Config, Run
 from study.decoders import fast
 from study.decoders.devices import Machine
 
@@ -42,7 +42,7 @@ def training_step(
     rng = np.random.default_rng(0)
 
     def step() -> float:
-        batch = Batch(*(x.to(machine.device) for x in silentread.cut_batch(runs, config, rng)))
+        (batch,) = silentread.batches_on(machine.device, [runs], config, rng)
         loss = silentread.batch_loss(model, batch, config, machine.dtype)
         optimizer.zero_grad()
         loss.backward()
