@@ -182,7 +182,7 @@ def read_mne(path: Path) -> Signal:
     suffix = path.suffix.lower()
     with _damaged(), extra("mne").use_log_level("error"):
         data = _open_with_mne(path)
-        x = data.get_data("all")
+        x = data.get_data()  # with "all", epochs leave out their bad channels
     names = [dsi24.site(label) for label in data.ch_names]
     kinds = data.get_channel_types()
     lines = [i for i, kind in enumerate(kinds) if kind == "stim" or channels.is_trigger(names[i])]

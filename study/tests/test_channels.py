@@ -159,6 +159,19 @@ def test_a_bad_channel_is_interpolated_as_by_mne(tmp_path, spoilt_uv):
     assert_same_signal(*load(tmp_path), raw.interpolate_bads())
 
 
+@pytest.mark.parametrize("bads", [["F3"], ["Fp1", "VEOG"]])
+def test_epochs_with_bad_channels_keep_each_signal_under_its_name(tmp_path, bads):
+    eeg = np.random.default_rng(0).normal(0, 10, (12, 22, 120))
+    kinds = ["eeg"] * 19 + ["eog", "stim", "stim"]
+    info = mne.create_info([*NAMES, "VEOG", "STI 001", "STI 002"], RATE, kinds)
+    info["bads"] = bads
+    mne.EpochsArray(eeg / 1e6, info).save(tmp_path / "a-epo.fif")
+    write_words(tmp_path / "a.tsv", 12)
+    (run,) = load(tmp_path)
+    o2 = run.eeg[run.channels.index("O2")]
+    np.testing.assert_allclose(o2[:120], eeg[0, NAMES.index("O2")], atol=1e-4)
+
+
 def test_a_files_own_positions_serve_a_numbered_montage(tmp_path):
     names = montage("GSN-HydroCel-32")
     raw = recorded(tmp_path, names, bads=["E7"]).set_montage("GSN-HydroCel-32")
