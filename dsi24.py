@@ -1,7 +1,7 @@
 """From a DSI-24 headset to a clean signal: §2.3, §2.4 and S0.
 
-In order: the filters, triggers, channels, DSI-Streamer's CSV export, and the serial port. The
-paper's preprocessing is `clean`; the rest gets a recording and its words' onsets that far.
+In order: the filters, triggers, channels, DSI-Streamer's CSV export, the serial port, and matching
+a log by time. The paper's preprocessing is `clean`; the rest gets a recording that far.
 
 Shapes: C channels, S samples, L words, P pulses. "Choice" marks where the paper is silent.
 """
@@ -29,6 +29,10 @@ from numpy.typing import NDArray
 from scipy.signal import butter, resample_poly, sosfilt, sosfiltfilt, unit_impulse
 
 Array = NDArray[Any]
+
+
+class Refusal(ValueError):
+    """The input is at fault, and not this code. The message names the cause."""
 
 
 # §2.4 Filters
@@ -77,12 +81,12 @@ def clean(eeg: Array, rate: float, mains_hz: float = 50, zero_phase: bool = Fals
     response back into a window.
     """
     if not 2 * LOW_HZ < rate < math.inf:
-        raise ValueError(f"cannot filter at {rate} Hz: the rate must be above {2 * LOW_HZ} Hz")
+        raise Refusal(f"cannot filter at {rate} Hz: the rate must be above {2 * LOW_HZ} Hz")
     if not mains_hz > NOTCH_HZ:
-        raise ValueError(f"cannot stop mains at {mains_hz} Hz: it must be above {NOTCH_HZ} Hz")
+        raise Refusal(f"cannot stop mains at {mains_hz} Hz: it must be above {NOTCH_HZ} Hz")
     out = np.array(eeg, np.float64, order="C")
     if out.ndim == 0 or out.shape[-1] == 0:
-        raise ValueError("the signal holds no samples")
+        raise Refusal("the signal holds no samples")
 
     filters = _filters(rate, mains_hz)
     for channel in out.reshape(-1, out.shape[-1]):  # one at a time stays in the processor's cache
@@ -100,7 +104,7 @@ def resample(eeg: Array, rate: float, new_rate: float) -> Array:
     """§2.3: the signal at another rate in Hz, with no delay: time t is sample t × new_rate."""
     largest_step = 100_000
     if not (rate > 0 and 1 / largest_step <= new_rate / rate <= largest_step):
-        raise ValueError(f"cannot resample from {rate} Hz to {new_rate} Hz")
+        raise Refusal(f"cannot resample from {rate} Hz to {new_rate} Hz")
     ratio = Fraction(new_rate / rate).limit_denominator(largest_step)
     if ratio == 1:
         return eeg
@@ -161,7 +165,7 @@ def events(trigger: Array, longest_glitch: int = 2) -> Events:
     """§2.4: the onsets on a trigger line (S,). A glitch has at most `longest_glitch` samples."""
     trigger = np.asarray(trigger)
     if trigger.ndim != 1 or not len(trigger):
-        raise ValueError(f"a trigger line must be (samples,), not {trigger.shape}")
+        raise Refusal(f"a trigger line must be (samples,), not {trigger.shape}")
     start, width, level = _stretches(_fill_holes(trigger, longest_glitch))
     spikes = np.flatnonzero(_spikes(width, level, longest_glitch))
     glitch = start[spikes]
@@ -179,6 +183,400 @@ def events(trigger: Array, longest_glitch: int = 2) -> Events:
 def pulses(trigger: Array) -> Array:
     """§2.4: (P,), the first sample of each pulse on a trigger line (S,), whatever its code."""
     return events(trigger).onset
+
+
+# S0 Channels
+
+CHANNELS = tuple("Fp1 Fp2 F3 F4 F7 F8 Fz C3 C4 Cz T3 T4 T5 T6 P3 P4 Pz O1 O2".split())
+EARS = ("A1", "A2")
+_AGAINST_PZ = tuple(name for name in CHANNELS if name != "Pz")  # Pz is the hardware's reference
+_SPELLING = {name.upper(): name for name in CHANNELS}
+_OLDER_NAME = {"T7": "T3", "T8": "T4", "P7": "T5", "P8": "T6"}
+
+
+def site(label: str) -> str:
+    """S0: a channel's name without decoration. "EEG FP1-Pz" and "Fp1." are Fp1, and T7 is T3."""
+    prefix = r"^EEG[\s_-]+(?=\S)"
+    reference = r"(?<=[\dZ])\s*-\s*(PZ|CZ|REF|LE|AVG?|[AM][12].*)$"
+    name = label.strip().upper()
+    name = re.sub(prefix, "", name).strip(". ")
+    name = re.sub(reference, "", name)
+    name = _OLDER_NAME.get(name, name)
+    return _SPELLING.get(name, name)
+
+
+def linked_ears(sensors: dict[str, Array]) -> dict[str, Array]:
+    """S0. Choice: subtract the mean of the ear clips, where both were recorded.
+
+    The hardware measures every electrode against Pz, so Pz itself is zero and may be left out.
+    """
+    has_ears = all(ear in sensors for ear in EARS)
+    on_scalp = "A3" in sensors  # BioSemi numbers its scalp electrodes A1, A2, A3, ...
+    if not has_ears or on_scalp:
+        return sensors
+    ears = (sensors["A1"] + sensors["A2"]) / 2
+    if all(name in sensors for name in _AGAINST_PZ):
+        sensors = {"Pz": np.zeros_like(ears), **sensors}
+    return {name: x - ears for name, x in sensors.items() if name not in EARS}
+
+
+# §2.3 DSI-Streamer's CSV export
+
+MAX_LOST_S = 3600
+_COUNTER_WRAP = 256  # of the ADC_Sequence column
+_TIME_JITTER_S = 0.02  # how far a step of the Time column may be from the counter's
+_RATE_ERROR = 0.01  # and how far its total may be, as a share
+_USED_COLUMNS = (*CHANNELS, *EARS, "TIME", "TRIGGER", "ADC_SEQUENCE")
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """§2.3: one export, with a sample for every tick of the headset's clock."""
+
+    eeg: Array  # (C, S) µV, against linked ears, or as exported if that has no ear clips
+    rate: float  # Hz
+    channels: tuple[str, ...]
+    trigger: Array  # (S,) level of the trigger line
+    lost: Array  # (S,) bool: never received, and filled in
+    sensors: dict[str, Array]  # each electrode as recorded, ear clips too
+    filtered: bool  # by DSI-Streamer, says the header; the signal then lags its raw twin
+
+
+def _column_names(heading: str, separator: str) -> list[str]:
+    """Every column's `site` name. The first is the time."""
+    labels = heading.rstrip(f"{separator}\n ").split(separator)
+    names = ["TIME"] + [site(label.strip(' "')) for label in labels[1:]]
+    missing = [name for name in _AGAINST_PZ if name not in names]
+    if missing:
+        raise Refusal(f"it lacks the channels {', '.join(missing)} of a DSI-24")
+    for name in names:
+        if name in _USED_COLUMNS and names.count(name) > 1:
+            raise Refusal(f"two columns are named {name}")
+    return names
+
+
+def _sample_rows(body: str, separator: str) -> list[str]:
+    """The rows that are not blank, less a last one in which the writer was stopped."""
+    blank = f'{separator}" \t\0'
+    rows = [row for row in body.split("\n") if row.lstrip(blank)]
+    if len(rows) > 2:
+        whole_row = min(rows[0].count(separator), rows[-2].count(separator))
+        if rows[-1].count(separator) < whole_row:
+            rows.pop()
+    if len(rows) < 2:
+        raise Refusal("it holds no samples")
+    return rows
+
+
+def _cells(rows: list[str], separator: str) -> Iterator[list[str]]:
+    try:
+        yield from csv.reader(rows, delimiter=separator)
+    except csv.Error as error:
+        raise Refusal(f"its rows cannot be split into cells: {error}") from None
+
+
+def _join_decimal_commas(rows: list[str], names: list[str]) -> list[str]:
+    """Mend rows whose comma is both separator and decimal mark: 0,0033,-0,9 is 0.0033,-0.9.
+
+    The halves are joined as text, because the number -0 has no sign.
+    """
+    for row in rows[:600]:  # a second or two, in which some time must have a leading zero
+        four_decimals = re.match(r"[^,]*,[^,]{4}(,|$)", row)  # as Time is always written
+        if not four_decimals:
+            raise Refusal(
+                "its numbers are split at decimal commas and a spreadsheet has saved it since, "
+                "which drops zeros and signs"
+            )
+    # The columns before Trigger have decimals, apart from Pz's 0. The rest stay in one piece.
+    before_trigger = names[: names.index("TRIGGER")] if "TRIGGER" in names else names
+    numbers = ["{}" if name == "Pz" else "{}.{}" for name in before_trigger]
+    template = ",".join([*numbers, "{}"])
+    cuts = template.count("{}") - 1
+    for row in rows:
+        if row.count(",") < cuts:
+            raise Refusal(f"the row that starts {row[:20]!r} is cut short")
+    return [template.format(*row.split(",", cuts)) for row in rows]
+
+
+def _with_decimal_points(rows: list[str], names: list[str], separator: str) -> list[str]:
+    """The rows with decimal points, where the computer's language gave them decimal commas."""
+    cells = next(_cells(rows[1:2], separator))
+    far_too_many = len(cells) > len(names) + 15  # each channel's number has become two cells
+    has_points = "." in "".join(cells[: len(names)])
+    if separator == "," and far_too_many and not has_points:
+        return _join_decimal_commas(rows, names)
+    if "," in cells[0]:  # between other separators, or in quotes
+        mended = ([cell.replace(",", ".") for cell in row] for row in _cells(rows, separator))
+        return [separator.join(row) for row in mended]
+    return rows
+
+
+def _read_columns(rows: list[str], names: list[str], separator: str) -> dict[str, Array]:
+    """The columns that matter, by name."""
+    used = [name for name in names if name in _USED_COLUMNS]
+    columns = [names.index(name) for name in used]
+    fields = len(next(_cells(rows[1:2], separator)))
+    if fields <= max(columns):
+        raise Refusal(f"its rows have {fields} fields under {len(names)} column names")
+
+    rows = _with_decimal_points(rows, names, separator)
+    quote = '"' if '"' in rows[0] else None
+    try:
+        table = np.loadtxt(
+            rows, delimiter=separator, usecols=columns, comments=None, quotechar=quote, ndmin=2
+        )
+    except ValueError as error:
+        raise Refusal(str(error)) from None
+    if len(table) < 2:  # a quote that is never closed swallows the rest
+        raise Refusal("it holds no samples")
+    finite = np.isfinite(table).all(axis=1)
+    if not finite.all():
+        raise Refusal(f"row {finite.argmin() + 1} has NaN or infinite values")
+    return dict(zip(used, table.T, strict=True))
+
+
+def _read_table(text: str) -> tuple[str, dict[str, Array]]:
+    """The header's text, and the columns under it."""
+    time_first = r'^[ "]*time(?: ?\(s\))?[ "]*(?P<separator>[,;\t])[ "]*[a-z].*\n'
+    heading = re.search(time_first, text, re.IGNORECASE | re.MULTILINE)
+    if not heading:
+        raise Refusal("no row of column names starts with Time, as in a DSI-Streamer export")
+    separator = heading["separator"]
+    names = _column_names(heading[0], separator)
+    rows = _sample_rows(text[heading.end() :], separator)
+    return text[: heading.start()], _read_columns(rows, names, separator)
+
+
+def _rate_hz(header: str, time_s: Array) -> float:
+    """The header's rate. Without one, 300 or 600: a step of Time is too coarse to tell more."""
+    stated = re.search(r"sample.frequency\D*?([1-9]\d*)", header, re.IGNORECASE)
+    if stated:
+        return float(stated[1])
+    step_s = np.median(np.diff(time_s))
+    return 300.0 if step_s > 1 / 400 else 600.0
+
+
+def _sample_numbers(time_s: Array, counter: Array | None, rate_hz: float) -> Array:
+    """Each row's sample. The counter wraps, so Time tells how often it did in a gap."""
+    steps_by_time = np.diff(time_s) * rate_hz
+    if counter is None:
+        steps = steps_by_time.round()
+    else:
+        steps_by_counter = np.diff(counter) % _COUNTER_WRAP
+        wraps = ((steps_by_time - steps_by_counter) / _COUNTER_WRAP).round()
+        steps = steps_by_counter + _COUNTER_WRAP * wraps
+
+    agree = np.abs(steps - steps_by_time) <= _TIME_JITTER_S * rate_hz
+    plausible = (steps >= 1) & agree
+    if not plausible.all():
+        raise Refusal(
+            f"Time and the sample count disagree at row {plausible.argmin() + 2}: rows were "
+            "repeated, sorted, joined or altered"
+        )
+    samples = steps.sum()
+    total_error = abs(samples - steps_by_time.sum())
+    if np.median(steps) != 1 or total_error > _RATE_ERROR * (samples + rate_hz):
+        raise Refusal(f"its Time column does not advance at {rate_hz:g} Hz")
+    lost_s = (samples - len(steps)) / rate_hz
+    if lost_s > MAX_LOST_S:
+        raise Refusal(f"its Time column skips more than {MAX_LOST_S} s")
+    return np.concatenate([[0], steps.cumsum()]).astype(int)
+
+
+def _read_export(text: str) -> Recording:
+    header, columns = _read_table(text)
+    unit = re.search(r"units\W*?([a-zµμ]?V)\b", header, re.IGNORECASE)
+    if unit and unit[1].lower() not in ("uv", "µv", "μv"):
+        raise Refusal(f"its unit is {unit[1]}, not uV")
+    rate_hz = _rate_hz(header, columns["TIME"])
+    received = _sample_numbers(columns["TIME"], columns.get("ADC_SEQUENCE"), rate_hz)
+
+    sensors = {name: x for name, x in columns.items() if name in CHANNELS + EARS}
+    has_ears = all(ear in sensors for ear in EARS)
+    against_pz = not np.any(sensors.get("Pz", 0))
+    if against_pz and not has_ears:
+        raise Refusal("it is referenced to Pz and lacks the ear clips A1 and A2")
+
+    samples = np.arange(received[-1] + 1)
+    next_row = np.searchsorted(received, samples)  # a sample's own row, or the one after its gap
+    lost = received[next_row] != samples
+    if lost.any():
+        sensors = {name: np.interp(samples, received, x) for name, x in sensors.items()}
+    trigger = np.zeros(len(samples), int)
+    if "TRIGGER" in columns:  # a pulse that rose in a gap starts in that gap
+        trigger = columns["TRIGGER"][next_row].astype(int)
+
+    referenced = linked_ears(sensors)
+    eeg = np.stack([referenced[name] for name in CHANNELS])
+    filtered = re.search(r"filter.*\b[HL]P\W*[1-9.0]*[1-9]", header, re.IGNORECASE) is not None
+    return Recording(eeg, rate_hz, CHANNELS, trigger, lost, sensors, filtered)
+
+
+def read_csv(path: str | Path) -> Recording:
+    """§2.3: a DSI-Streamer export. Lost samples are filled in, so that later onsets stay put."""
+    text = Path(path).read_text("utf-8-sig", errors="replace")
+    try:
+        return _read_export(text)
+    except Refusal as error:
+        raise Refusal(f"{path}: {error}; use a DSI-24's export as it was written") from None
+
+
+# §2.3 The serial port, through the vendor's libDSI
+
+
+class _Libdsi:
+    """One headset, behind the C functions of the vendor's library."""
+
+    STREAMED = (*_AGAINST_PZ, *EARS, "TRG")
+    CALLBACK = CFUNCTYPE(None, c_void_p, c_double, c_void_p)
+    SIGNATURES = {  # the result, then the arguments
+        "ClearError": (c_char_p,),
+        "Headset_New": (c_void_p, c_char_p),
+        "Headset_Connect": (None, c_void_p, c_char_p),
+        "Headset_GetFeatureAvailability": (c_int, c_void_p, c_char_p),
+        "Headset_ConfigureADC": (None, c_void_p, c_uint, c_uint),
+        "Headset_GetSamplingRate": (c_double, c_void_p),
+        "Headset_ChooseChannels": (None, c_void_p, c_char_p, c_char_p, c_int),
+        "Headset_GetChannelByIndex": (c_void_p, c_void_p, c_uint),
+        "Channel_GetSignal": (c_double, c_void_p),
+        "Headset_SetSampleCallback": (None, c_void_p, CALLBACK, c_void_p),
+        "Headset_StartDataAcquisition": (None, c_void_p),
+        "Headset_StopDataAcquisition": (None, c_void_p),
+        "Headset_Idle": (None, c_void_p, c_double),
+        "Headset_Delete": (None, c_void_p),
+    }
+
+    RATE_CONTROL = ("Headset_GetFeatureAvailability", "Headset_ConfigureADC")  # not in libDSI 1.13
+
+    def __init__(self, library: str | Path) -> None:
+        try:
+            loaded = CDLL(str(Path(library).resolve()))
+            self.sets_rate = all(hasattr(loaded, f"DSI_{name}") for name in self.RATE_CONTROL)
+            names = [n for n in self.SIGNATURES if self.sets_rate or n not in self.RATE_CONTROL]
+            self.api = {name: getattr(loaded, f"DSI_{name}") for name in names}
+        except (OSError, AttributeError) as error:
+            raise Refusal(
+                f"{library} is not the vendor's libDSI for this system: {error}"
+            ) from None
+        for name in self.api:
+            result, *arguments = self.SIGNATURES[name]
+            self.api[name].restype = result
+            self.api[name].argtypes = arguments
+        self.channels: list[int] = []
+        self.rows: list[list[float]] = []
+        self.callback = self.CALLBACK(self.on_sample)  # kept here, or Python would free it
+        self.headset = self.api["Headset_New"](None)
+        self.check()
+
+    def check(self) -> None:
+        error = self.api["ClearError"]()
+        if error:
+            raise Refusal(f"the headset reports: {error.decode(errors='replace').strip()}")
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        result = self.api[f"Headset_{name}"](self.headset, *arguments)
+        self.check()
+        return result
+
+    def connect(self, port: str, rate_hz: int | None) -> float:
+        """Returns the rate in Hz."""
+        self.call("Connect", os.fsencode(port))
+        if self.sets_rate and self.call("GetFeatureAvailability", b"SampleRate"):
+            rate_hz = rate_hz or 600
+            self.call("ConfigureADC", rate_hz, 0)
+        actual_hz = self.call("GetSamplingRate")
+        if rate_hz and actual_hz != rate_hz:
+            raise Refusal(
+                f"the headset runs at {actual_hz:g} Hz, not {rate_hz}: other rates are locked, or "
+                "this libDSI is too old to set them, so ask the vendor"
+            )
+        return actual_hz
+
+    def start(self) -> None:
+        self.call("ChooseChannels", ",".join(self.STREAMED).encode(), b"Pz", 0)
+        self.channels = [self.call("GetChannelByIndex", i) for i in range(len(self.STREAMED))]
+        self.call("SetSampleCallback", self.callback, None)
+        self.call("StartDataAcquisition")
+
+    def on_sample(self, headset: int, packet_time_s: float, data: int) -> None:
+        values = [self.api["Channel_GetSignal"](channel) for channel in self.channels]
+        self.rows.append([packet_time_s, *values])
+
+    def listen(self, seconds: float) -> Array:
+        """The rows that arrive meanwhile. An error waits for `check`, so that none is lost."""
+        self.rows = []
+        self.api["Headset_Idle"](self.headset, seconds)
+        return np.array(self.rows)
+
+    def close(self) -> None:
+        self.api["Headset_SetSampleCallback"](self.headset, self.CALLBACK(), None)
+        self.api["Headset_StopDataAcquisition"](self.headset)
+        self.api["Headset_Idle"](self.headset, 1)
+        self.api["Headset_Delete"](self.headset)
+        self.api["ClearError"]()
+
+
+@contextmanager
+def _libdsi_ctrl_c() -> Iterator[threading.Event]:
+    """Ctrl-C as a flag. In the callback, ctypes would swallow the interrupt and its sample."""
+    pressed = threading.Event()
+    previous = None
+    if threading.current_thread() is threading.main_thread():
+        previous = signal.signal(signal.SIGINT, lambda *_: pressed.set())
+    try:
+        yield pressed
+    finally:
+        if previous is not None:
+            signal.signal(signal.SIGINT, previous)
+
+
+def stream(
+    port: str, library: str | Path, rate: int | None = None, timeout_s: float = 5
+) -> Generator[tuple[float, Array], None, None]:
+    """§2.3: (rate in Hz, rows) as samples arrive, until Ctrl-C.
+
+    A row is the packet time in s; the 18 CHANNELS other than Pz, then A1 and A2, all in µV against
+    Pz; and the trigger. Without `rate`, 600 Hz if the headset has it unlocked, else 300.
+    """
+    with _libdsi_ctrl_c() as ctrl_c, closing(_Libdsi(library)) as headset:
+        rate_hz = headset.connect(port, rate)
+        headset.start()
+        last_heard_s = time.monotonic()
+        while not ctrl_c.is_set():
+            rows = headset.listen(seconds=0.05)
+            if len(rows):
+                yield rate_hz, rows
+                last_heard_s = time.monotonic()
+            headset.check()
+            if time.monotonic() - last_heard_s > timeout_s:
+                raise Refusal(f"the link is lost: no sample for {timeout_s:g} s")
+
+
+def record(
+    path: str | Path, port: str, library: str | Path, rate: int | None = None, **options: float
+) -> Generator[tuple[float, Array], None, None]:
+    """§2.3: `stream`, with each block on disk for `read_csv` before it is passed on.
+
+    It is a generator, so nothing is recorded until you iterate over it.
+    """
+    if Path(path).exists():
+        raise Refusal(f"{path} exists, and a recording is never overwritten")
+    sensors = _Libdsi.STREAMED[:-1]
+    row_format = "%.5f," + "%.2f," * len(sensors) + "%d,"  # the time, the sensors, the trigger
+    with closing(stream(port, library, rate, **options)) as blocks:
+        first = next(blocks, None)
+        if first is None:  # no file until there is a sample
+            return
+        rate_hz, _ = first
+        with open(path, "x", encoding="utf-8") as file:
+            file.write(f"# Sample_Frequency_(Hz) =,{rate_hz:g}\n")
+            file.write("# Sensor_Data_Units =,uV\n")
+            file.write("# Reference location:,Pz\n")
+            file.write(f"Time,{','.join(sensors)},Trigger,Comments\n")
+            for _, rows in itertools.chain([first], blocks):
+                np.savetxt(file, rows, row_format)
+                file.flush()
+                yield rate_hz, rows
 
 
 # Beyond the paper: pairing pulses with a stimulus log, when some are missing or spurious
@@ -325,14 +723,6 @@ def _casts_doubt(heard: _Pulses, rival: _Alignment, best: _Alignment) -> bool:
     return nearly_as_good or other_pulses >= max(_FEWEST_PAIRS, _OTHER_PULSES * best.matches)
 
 
-class NoMatch(ValueError):
-    """No alignment fits."""
-
-
-class Ambiguous(ValueError):
-    """Two alignments fit."""
-
-
 def match(pulse_s: Array, shown_s: Array, tolerance_s: float = TOLERANCE_S) -> tuple[Array, Array]:
     """Each word's time in the recording (L,), and whether a pulse confirms it (L,).
 
@@ -342,22 +732,22 @@ def match(pulse_s: Array, shown_s: Array, tolerance_s: float = TOLERANCE_S) -> t
     pulse_s = np.asarray(pulse_s, float)
     shown_s = np.asarray(shown_s, float)
     if pulse_s.ndim != 1 or shown_s.ndim != 1:
-        raise ValueError("the times of the pulses and of the words must each be a flat list")
+        raise Refusal("the times of the pulses and of the words must each be a flat list")
     n_words = len(shown_s)
     n_pulses = len(pulse_s)
     if min(n_words, n_pulses) < _FEWEST_PAIRS:
-        raise NoMatch(f"cannot match {n_words} words to {n_pulses} pulses by time: too few")
+        raise Refusal(f"cannot match {n_words} words to {n_pulses} pulses by time: too few")
 
     heard = _Pulses(pulse_s, tolerance_s)
     best, *rivals = _alignments(heard, shown_s)
     if best.matches < max(min(n_words, _FEWEST_MATCHED), _SHARE_MATCHED * min(n_words, n_pulses)):
-        raise NoMatch(
+        raise Refusal(
             f"cannot match {n_words} words to {n_pulses} pulses by time: at best {best.matches} "
             "fit; are both from the same run?"
         )
     for rival in rivals:
         if _casts_doubt(heard, rival, best):
-            raise Ambiguous(
+            raise Refusal(
                 f"cannot match {n_words} words to {n_pulses} pulses by time: two alignments fit, "
                 f"{abs(np.median(rival.expected_s - best.expected_s)):.2f} s apart, with "
                 f"{best.matches} and {rival.matches} words; either other events have pulses too, "
@@ -370,401 +760,3 @@ def match(pulse_s: Array, shown_s: Array, tolerance_s: float = TOLERANCE_S) -> t
     words_on_pulse = np.bincount(best.pulse[best.pulse >= 0], minlength=n_pulses)
     confirmed = (best.pulse >= 0) & (end - first == 1) & (words_on_pulse[best.pulse] == 1)
     return np.where(confirmed, pulse_s[best.pulse], best.expected_s), confirmed
-
-
-# S0 Channels
-
-CHANNELS = tuple("Fp1 Fp2 F3 F4 F7 F8 Fz C3 C4 Cz T3 T4 T5 T6 P3 P4 Pz O1 O2".split())
-EARS = ("A1", "A2")
-_AGAINST_PZ = tuple(name for name in CHANNELS if name != "Pz")  # Pz is the hardware's reference
-_SPELLING = {name.upper(): name for name in CHANNELS}
-_OLDER_NAME = {"T7": "T3", "T8": "T4", "P7": "T5", "P8": "T6"}
-
-
-def site(label: str) -> str:
-    """S0: a channel's name without decoration. "EEG FP1-Pz" and "Fp1." are Fp1, and T7 is T3."""
-    prefix = r"^EEG[\s_-]+(?=\S)"
-    reference = r"(?<=[\dZ])\s*-\s*(PZ|CZ|REF|LE|AVG?|[AM][12].*)$"
-    name = label.strip().upper()
-    name = re.sub(prefix, "", name).strip(". ")
-    name = re.sub(reference, "", name)
-    name = _OLDER_NAME.get(name, name)
-    return _SPELLING.get(name, name)
-
-
-def linked_ears(sensors: dict[str, Array]) -> dict[str, Array]:
-    """S0. Choice: subtract the mean of the ear clips, where both were recorded.
-
-    The hardware measures every electrode against Pz, so Pz itself is zero and may be left out.
-    """
-    has_ears = all(ear in sensors for ear in EARS)
-    on_scalp = "A3" in sensors  # BioSemi numbers its scalp electrodes A1, A2, A3, ...
-    if not has_ears or on_scalp:
-        return sensors
-    ears = (sensors["A1"] + sensors["A2"]) / 2
-    if all(name in sensors for name in _AGAINST_PZ):
-        sensors = {"Pz": np.zeros_like(ears), **sensors}
-    return {name: x - ears for name, x in sensors.items() if name not in EARS}
-
-
-# §2.3 DSI-Streamer's CSV export
-
-MAX_LOST_S = 3600
-_COUNTER_WRAP = 256  # of the ADC_Sequence column
-_TIME_JITTER_S = 0.02  # how far a step of the Time column may be from the counter's
-_RATE_ERROR = 0.01  # and how far its total may be, as a share
-_USED_COLUMNS = (*CHANNELS, *EARS, "TIME", "TRIGGER", "ADC_SEQUENCE")
-
-
-@dataclass(frozen=True, eq=False)
-class Recording:
-    """§2.3: one export, with a sample for every tick of the headset's clock."""
-
-    eeg: Array  # (C, S) µV, against linked ears, or as exported if that has no ear clips
-    rate: float  # Hz
-    channels: tuple[str, ...]
-    trigger: Array  # (S,) level of the trigger line
-    lost: Array  # (S,) bool: never received, and filled in
-    sensors: dict[str, Array]  # each electrode as recorded, ear clips too
-    filtered: bool  # by DSI-Streamer, says the header; the signal then lags its raw twin
-
-
-class _BadExport(ValueError):
-    """A fault of the file, and not of this code. `read_csv` adds the file's name."""
-
-
-def _column_names(heading: str, separator: str) -> list[str]:
-    """Every column's `site` name. The first is the time."""
-    labels = heading.rstrip(f"{separator}\n ").split(separator)
-    names = ["TIME"] + [site(label.strip(' "')) for label in labels[1:]]
-    missing = [name for name in _AGAINST_PZ if name not in names]
-    if missing:
-        raise _BadExport(f"it lacks the channels {', '.join(missing)} of a DSI-24")
-    for name in names:
-        if name in _USED_COLUMNS and names.count(name) > 1:
-            raise _BadExport(f"two columns are named {name}")
-    return names
-
-
-def _sample_rows(body: str, separator: str) -> list[str]:
-    """The rows that are not blank, less a last one in which the writer was stopped."""
-    blank = f'{separator}" \t\0'
-    rows = [row for row in body.split("\n") if row.lstrip(blank)]
-    if len(rows) > 2:
-        whole_row = min(rows[0].count(separator), rows[-2].count(separator))
-        if rows[-1].count(separator) < whole_row:
-            rows.pop()
-    if len(rows) < 2:
-        raise _BadExport("it holds no samples")
-    return rows
-
-
-def _cells(rows: list[str], separator: str) -> Iterator[list[str]]:
-    try:
-        yield from csv.reader(rows, delimiter=separator)
-    except csv.Error as error:
-        raise _BadExport(f"its rows cannot be split into cells: {error}") from None
-
-
-def _join_decimal_commas(rows: list[str], names: list[str]) -> list[str]:
-    """Mend rows whose comma is both separator and decimal mark: 0,0033,-0,9 is 0.0033,-0.9.
-
-    The halves are joined as text, because the number -0 has no sign.
-    """
-    for row in rows[:600]:  # a second or two, in which some time must have a leading zero
-        four_decimals = re.match(r"[^,]*,[^,]{4}(,|$)", row)  # as Time is always written
-        if not four_decimals:
-            raise _BadExport(
-                "its numbers are split at decimal commas and a spreadsheet has saved it since, "
-                "which drops zeros and signs"
-            )
-    # The columns before Trigger have decimals, apart from Pz's 0. The rest stay in one piece.
-    before_trigger = names[: names.index("TRIGGER")] if "TRIGGER" in names else names
-    numbers = ["{}" if name == "Pz" else "{}.{}" for name in before_trigger]
-    template = ",".join([*numbers, "{}"])
-    cuts = template.count("{}") - 1
-    for row in rows:
-        if row.count(",") < cuts:
-            raise _BadExport(f"the row that starts {row[:20]!r} is cut short")
-    return [template.format(*row.split(",", cuts)) for row in rows]
-
-
-def _with_decimal_points(rows: list[str], names: list[str], separator: str) -> list[str]:
-    """The rows with decimal points, where the computer's language gave them decimal commas."""
-    cells = next(_cells(rows[1:2], separator))
-    far_too_many = len(cells) > len(names) + 15  # each channel's number has become two cells
-    has_points = "." in "".join(cells[: len(names)])
-    if separator == "," and far_too_many and not has_points:
-        return _join_decimal_commas(rows, names)
-    if "," in cells[0]:  # between other separators, or in quotes
-        mended = ([cell.replace(",", ".") for cell in row] for row in _cells(rows, separator))
-        return [separator.join(row) for row in mended]
-    return rows
-
-
-def _read_columns(rows: list[str], names: list[str], separator: str) -> dict[str, Array]:
-    """The columns that matter, by name."""
-    used = [name for name in names if name in _USED_COLUMNS]
-    columns = [names.index(name) for name in used]
-    fields = len(next(_cells(rows[1:2], separator)))
-    if fields <= max(columns):
-        raise _BadExport(f"its rows have {fields} fields under {len(names)} column names")
-
-    rows = _with_decimal_points(rows, names, separator)
-    quote = '"' if '"' in rows[0] else None
-    try:
-        table = np.loadtxt(
-            rows, delimiter=separator, usecols=columns, comments=None, quotechar=quote, ndmin=2
-        )
-    except ValueError as error:
-        raise _BadExport(str(error)) from None
-    if len(table) < 2:  # a quote that is never closed swallows the rest
-        raise _BadExport("it holds no samples")
-    finite = np.isfinite(table).all(axis=1)
-    if not finite.all():
-        raise _BadExport(f"row {finite.argmin() + 1} has NaN or infinite values")
-    return dict(zip(used, table.T, strict=True))
-
-
-def _read_table(text: str) -> tuple[str, dict[str, Array]]:
-    """The header's text, and the columns under it."""
-    time_first = r'^[ "]*time(?: ?\(s\))?[ "]*(?P<separator>[,;\t])[ "]*[a-z].*\n'
-    heading = re.search(time_first, text, re.IGNORECASE | re.MULTILINE)
-    if not heading:
-        raise _BadExport("no row of column names starts with Time, as in a DSI-Streamer export")
-    separator = heading["separator"]
-    names = _column_names(heading[0], separator)
-    rows = _sample_rows(text[heading.end() :], separator)
-    return text[: heading.start()], _read_columns(rows, names, separator)
-
-
-def _rate_hz(header: str, time_s: Array) -> float:
-    """The header's rate. Without one, 300 or 600: a step of Time is too coarse to tell more."""
-    stated = re.search(r"sample.frequency\D*?([1-9]\d*)", header, re.IGNORECASE)
-    if stated:
-        return float(stated[1])
-    step_s = np.median(np.diff(time_s))
-    return 300.0 if step_s > 1 / 400 else 600.0
-
-
-def _sample_numbers(time_s: Array, counter: Array | None, rate_hz: float) -> Array:
-    """Each row's sample. The counter wraps, so Time tells how often it did in a gap."""
-    steps_by_time = np.diff(time_s) * rate_hz
-    if counter is None:
-        steps = steps_by_time.round()
-    else:
-        steps_by_counter = np.diff(counter) % _COUNTER_WRAP
-        wraps = ((steps_by_time - steps_by_counter) / _COUNTER_WRAP).round()
-        steps = steps_by_counter + _COUNTER_WRAP * wraps
-
-    agree = np.abs(steps - steps_by_time) <= _TIME_JITTER_S * rate_hz
-    plausible = (steps >= 1) & agree
-    if not plausible.all():
-        raise _BadExport(
-            f"Time and the sample count disagree at row {plausible.argmin() + 2}: rows were "
-            "repeated, sorted, joined or altered"
-        )
-    samples = steps.sum()
-    total_error = abs(samples - steps_by_time.sum())
-    if np.median(steps) != 1 or total_error > _RATE_ERROR * (samples + rate_hz):
-        raise _BadExport(f"its Time column does not advance at {rate_hz:g} Hz")
-    lost_s = (samples - len(steps)) / rate_hz
-    if lost_s > MAX_LOST_S:
-        raise _BadExport(f"its Time column skips more than {MAX_LOST_S} s")
-    return np.concatenate([[0], steps.cumsum()]).astype(int)
-
-
-def _read_export(text: str) -> Recording:
-    header, columns = _read_table(text)
-    unit = re.search(r"units\W*?([a-zµμ]?V)\b", header, re.IGNORECASE)
-    if unit and unit[1].lower() not in ("uv", "µv", "μv"):
-        raise _BadExport(f"its unit is {unit[1]}, not uV")
-    rate_hz = _rate_hz(header, columns["TIME"])
-    received = _sample_numbers(columns["TIME"], columns.get("ADC_SEQUENCE"), rate_hz)
-
-    sensors = {name: x for name, x in columns.items() if name in CHANNELS + EARS}
-    has_ears = all(ear in sensors for ear in EARS)
-    against_pz = not np.any(sensors.get("Pz", 0))
-    if against_pz and not has_ears:
-        raise _BadExport("it is referenced to Pz and lacks the ear clips A1 and A2")
-
-    samples = np.arange(received[-1] + 1)
-    next_row = np.searchsorted(received, samples)  # a sample's own row, or the one after its gap
-    lost = received[next_row] != samples
-    if lost.any():
-        sensors = {name: np.interp(samples, received, x) for name, x in sensors.items()}
-    trigger = np.zeros(len(samples), int)
-    if "TRIGGER" in columns:  # a pulse that rose in a gap starts in that gap
-        trigger = columns["TRIGGER"][next_row].astype(int)
-
-    referenced = linked_ears(sensors)
-    eeg = np.stack([referenced[name] for name in CHANNELS])
-    filtered = re.search(r"filter.*\b[HL]P\W*[1-9.0]*[1-9]", header, re.IGNORECASE) is not None
-    return Recording(eeg, rate_hz, CHANNELS, trigger, lost, sensors, filtered)
-
-
-def read_csv(path: str | Path) -> Recording:
-    """§2.3: a DSI-Streamer export. Lost samples are filled in, so that later onsets stay put."""
-    text = Path(path).read_text("utf-8-sig", errors="replace")
-    try:
-        return _read_export(text)
-    except _BadExport as error:
-        raise ValueError(f"{path}: {error}; use a DSI-24's export as it was written") from None
-
-
-# §2.3 The serial port, through the vendor's libDSI
-
-
-class _Libdsi:
-    """One headset, behind the C functions of the vendor's library."""
-
-    STREAMED = (*_AGAINST_PZ, *EARS, "TRG")
-    CALLBACK = CFUNCTYPE(None, c_void_p, c_double, c_void_p)
-    SIGNATURES = {  # the result, then the arguments
-        "ClearError": (c_char_p,),
-        "Headset_New": (c_void_p, c_char_p),
-        "Headset_Connect": (None, c_void_p, c_char_p),
-        "Headset_GetFeatureAvailability": (c_int, c_void_p, c_char_p),
-        "Headset_ConfigureADC": (None, c_void_p, c_uint, c_uint),
-        "Headset_GetSamplingRate": (c_double, c_void_p),
-        "Headset_ChooseChannels": (None, c_void_p, c_char_p, c_char_p, c_int),
-        "Headset_GetChannelByIndex": (c_void_p, c_void_p, c_uint),
-        "Channel_GetSignal": (c_double, c_void_p),
-        "Headset_SetSampleCallback": (None, c_void_p, CALLBACK, c_void_p),
-        "Headset_StartDataAcquisition": (None, c_void_p),
-        "Headset_StopDataAcquisition": (None, c_void_p),
-        "Headset_Idle": (None, c_void_p, c_double),
-        "Headset_Delete": (None, c_void_p),
-    }
-
-    RATE_CONTROL = ("Headset_GetFeatureAvailability", "Headset_ConfigureADC")  # not in libDSI 1.13
-
-    def __init__(self, library: str | Path) -> None:
-        try:
-            loaded = CDLL(str(Path(library).resolve()))
-            self.sets_rate = all(hasattr(loaded, f"DSI_{name}") for name in self.RATE_CONTROL)
-            names = [n for n in self.SIGNATURES if self.sets_rate or n not in self.RATE_CONTROL]
-            self.api = {name: getattr(loaded, f"DSI_{name}") for name in names}
-        except (OSError, AttributeError) as error:
-            raise ValueError(
-                f"{library} is not the vendor's libDSI for this system: {error}"
-            ) from None
-        for name in self.api:
-            result, *arguments = self.SIGNATURES[name]
-            self.api[name].restype = result
-            self.api[name].argtypes = arguments
-        self.channels: list[int] = []
-        self.rows: list[list[float]] = []
-        self.callback = self.CALLBACK(self.on_sample)  # kept here, or Python would free it
-        self.headset = self.api["Headset_New"](None)
-        self.check()
-
-    def check(self) -> None:
-        error = self.api["ClearError"]()
-        if error:
-            raise ValueError(f"the headset reports: {error.decode(errors='replace').strip()}")
-
-    def call(self, name: str, *arguments: Any) -> Any:
-        result = self.api[f"Headset_{name}"](self.headset, *arguments)
-        self.check()
-        return result
-
-    def connect(self, port: str, rate_hz: int | None) -> float:
-        """Returns the rate in Hz."""
-        self.call("Connect", os.fsencode(port))
-        if self.sets_rate and self.call("GetFeatureAvailability", b"SampleRate"):
-            rate_hz = rate_hz or 600
-            self.call("ConfigureADC", rate_hz, 0)
-        actual_hz = self.call("GetSamplingRate")
-        if rate_hz and actual_hz != rate_hz:
-            raise ValueError(
-                f"the headset runs at {actual_hz:g} Hz, not {rate_hz}: other rates are locked, or "
-                "this libDSI is too old to set them, so ask the vendor"
-            )
-        return actual_hz
-
-    def start(self) -> None:
-        self.call("ChooseChannels", ",".join(self.STREAMED).encode(), b"Pz", 0)
-        self.channels = [self.call("GetChannelByIndex", i) for i in range(len(self.STREAMED))]
-        self.call("SetSampleCallback", self.callback, None)
-        self.call("StartDataAcquisition")
-
-    def on_sample(self, headset: int, packet_time_s: float, data: int) -> None:
-        values = [self.api["Channel_GetSignal"](channel) for channel in self.channels]
-        self.rows.append([packet_time_s, *values])
-
-    def listen(self, seconds: float) -> Array:
-        """The rows that arrive meanwhile. An error waits for `check`, so that none is lost."""
-        self.rows = []
-        self.api["Headset_Idle"](self.headset, seconds)
-        return np.array(self.rows)
-
-    def close(self) -> None:
-        self.api["Headset_SetSampleCallback"](self.headset, self.CALLBACK(), None)
-        self.api["Headset_StopDataAcquisition"](self.headset)
-        self.api["Headset_Idle"](self.headset, 1)
-        self.api["Headset_Delete"](self.headset)
-        self.api["ClearError"]()
-
-
-@contextmanager
-def _libdsi_ctrl_c() -> Iterator[threading.Event]:
-    """Ctrl-C as a flag. In the callback, ctypes would swallow the interrupt and its sample."""
-    pressed = threading.Event()
-    previous = None
-    if threading.current_thread() is threading.main_thread():
-        previous = signal.signal(signal.SIGINT, lambda *_: pressed.set())
-    try:
-        yield pressed
-    finally:
-        if previous is not None:
-            signal.signal(signal.SIGINT, previous)
-
-
-def stream(
-    port: str, library: str | Path, rate: int | None = None, timeout_s: float = 5
-) -> Generator[tuple[float, Array], None, None]:
-    """§2.3: (rate in Hz, rows) as samples arrive, until Ctrl-C.
-
-    A row is the packet time in s; the 18 CHANNELS other than Pz, then A1 and A2, all in µV against
-    Pz; and the trigger. Without `rate`, 600 Hz if the headset has it unlocked, else 300.
-    """
-    with _libdsi_ctrl_c() as ctrl_c, closing(_Libdsi(library)) as headset:
-        rate_hz = headset.connect(port, rate)
-        headset.start()
-        last_heard_s = time.monotonic()
-        while not ctrl_c.is_set():
-            rows = headset.listen(seconds=0.05)
-            if len(rows):
-                yield rate_hz, rows
-                last_heard_s = time.monotonic()
-            headset.check()
-            if time.monotonic() - last_heard_s > timeout_s:
-                raise ValueError(f"the link is lost: no sample for {timeout_s:g} s")
-
-
-def record(
-    path: str | Path, port: str, library: str | Path, rate: int | None = None, **options: float
-) -> Generator[tuple[float, Array], None, None]:
-    """§2.3: `stream`, with each block on disk for `read_csv` before it is passed on.
-
-    It is a generator, so nothing is recorded until you iterate over it.
-    """
-    if Path(path).exists():
-        raise ValueError(f"{path} exists, and a recording is never overwritten")
-    sensors = _Libdsi.STREAMED[:-1]
-    row_format = "%.5f," + "%.2f," * len(sensors) + "%d,"  # the time, the sensors, the trigger
-    with closing(stream(port, library, rate, **options)) as blocks:
-        first = next(blocks, None)
-        if first is None:  # no file until there is a sample
-            return
-        rate_hz, _ = first
-        with open(path, "x", encoding="utf-8") as file:
-            file.write(f"# Sample_Frequency_(Hz) =,{rate_hz:g}\n")
-            file.write("# Sensor_Data_Units =,uV\n")
-            file.write("# Reference location:,Pz\n")
-            file.write(f"Time,{','.join(sensors)},Trigger,Comments\n")
-            for _, rows in itertools.chain([first], blocks):
-                np.savetxt(file, rows, row_format)
-                file.flush()
-                yield rate_hz, rows

@@ -1,20 +1,21 @@
-"""Retrieval gains and position probes (§2.8, §2.9, S1, S6.1), then our additions to them.
+"""Retrieval gains and position probes (§2.8, §2.9, S1, S6.1), then their intervals.
 
 Call `score` and `probes`. Every gain is the mean of one number for each trial, hit minus chance,
 in percentage points (pp). A trial that no pool holds, and a value that the data cannot give, is
 NaN. "Choice" marks where the paper is silent.
 
-Shapes: N trials, D features, P trials in a pool, V distinct words in a pool, R runs, E epochs.
+Shapes: N trials, D features, P trials in a pool, V distinct words in a pool.
 """
 
 from __future__ import annotations
 
 import math
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +31,10 @@ DRAWS = 5  # §2.8: of the mixed pools
 BINS = ("rare", "mid", "frequent")  # §2.8
 PROBE_GROUPS = 16  # S6.1
 CLIP_SCALE = 1 / 0.07  # S2: the factor on cosines before any training
+
+
+class Refusal(ValueError):
+    """The input is at fault, and not this code. The message names the cause."""
 
 
 # The input: words, runs, predictions and targets
@@ -53,11 +58,14 @@ def ends_sentence(word: str) -> bool:
 
 
 def codes(labels: Any) -> Array:
-    """Labels of any kind, or rows of them, as 0, 1, 2, ..."""
+    """Labels of any kind as 0, 1, 2, ..."""
     labels = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
-    axis = 0 if labels.ndim > 1 else None
-    _, numbers = np.unique(labels, axis=axis, return_inverse=True)
-    return numbers.reshape(-1)
+    return np.unique(labels, return_inverse=True)[1]
+
+
+def run_codes(run: Any, group: Any = None) -> Array:
+    """A number for each run. Two people's "run 1" are two runs."""
+    return codes(run) if group is None else codes(codes(group) * len(run) + codes(run))
 
 
 def rows_by_label(label: Array) -> list[Array]:
@@ -72,10 +80,10 @@ def matrix(x: Any, name: str) -> Tensor:
         x = torch.from_numpy(np.array(x, np.float32))
     x = x.detach().float()
     if x.ndim != 2 or not x.numel():
-        raise ValueError(f"{name} must be (trials, features), not {tuple(x.shape)}")
+        raise Refusal(f"{name} must be (trials, features), not {tuple(x.shape)}")
     bad_rows = int((~x.isfinite()).any(dim=1).sum())
     if bad_rows:
-        raise ValueError(f"{name} has NaN or infinite values in {bad_rows} of {len(x)} rows")
+        raise Refusal(f"{name} has NaN or infinite values in {bad_rows} of {len(x)} rows")
     return x
 
 
@@ -83,7 +91,7 @@ def check_labels(trials: int, **labels: Any) -> None:
     """Each list of labels that is given must have one label for each trial."""
     for name, values in labels.items():
         if values is not None and tuple(np.shape(values)) != (trials,):
-            raise ValueError(
+            raise Refusal(
                 f"{name} has shape {tuple(np.shape(values))}, but target has {trials} rows"
             )
 
@@ -99,16 +107,11 @@ class Trials:
     """The validation trials: all that scoring needs apart from the predictions."""
 
     target: Tensor  # (N, D) unit vectors
-    scale: Array  # (N,) the factor on cosines, which differs only between folds
+    scale: float  # the factor on cosines
     word: Array  # (N,) a number for each core word
     run: Array  # (N,) a number for each run
     by_run: list[Array]  # for each run, the rows that are scored
     frequency_bin: Array  # (N,) an index into BINS
-    # Beyond the paper:
-    fold: Array  # (N,) which model of a cross-validation predicted the trial
-    lengths: Array  # (N,) a number for the shown length, core length and previous word's length
-    text: Array | None  # (N,) for intervals, where people read the same text
-    cluster: Array  # (N,) the samples of an interval: groups, or runs if there is only one group
 
 
 def frequency_bins(word: Array, scored: Array) -> Array:
@@ -126,49 +129,25 @@ def frequency_bins(word: Array, scored: Array) -> Array:
 
 
 def prepare(
-    target: Any,
-    words: Any,
-    run: Any,
-    scale: Any,
-    rng: np.random.Generator,
-    group: Any = None,
-    previous: Any = None,
-    fold: Any = None,
+    target: Any, words: Any, run: Any, scale: Any, rng: np.random.Generator, group: Any = None
 ) -> Trials:
     """§2.8: check the input, and number its words, runs and frequency bins."""
     target = _unit_rows(matrix(target, "target"))
-    n = len(target)
-    check_labels(n, words=words, run=run, group=group, previous=previous, fold=fold)
+    check_labels(len(target), words=words, run=run, group=group)
     if not all(isinstance(word, str) for word in words):
-        raise ValueError("words must be text, as shown to the reader")
-    scales = np.asarray(scale.detach().cpu() if isinstance(scale, Tensor) else scale, float).ravel()
-    if len(scales) not in (1, n) or not np.all((scales > 0) & (scales < math.inf)):
-        raise ValueError(f"scale must be a positive number, not {scale}")
+        raise Refusal("words must be text, as shown to the reader")
+    scales = torch.as_tensor(scale, dtype=torch.float64).flatten().tolist()
+    if len(scales) != 1 or not 0 < scales[0] < math.inf:
+        raise Refusal(f"scale must be a positive number, not {scale}")
 
     cores = np.array([core(word) for word in words])
     scored = cores != ""  # Choice: a word with no letter or digit is neither trial nor candidate
     alphabetical = codes(cores)
     # The words are numbered at random, because their numbers break ties in rank and in count.
     word = rng.permutation(alphabetical.max() + 1)[alphabetical]
-
-    group = np.zeros(n, int) if group is None else codes(group)
-    fold = np.zeros(n, int) if fold is None else codes(fold)
-    run = codes(group * n + codes(run))  # two people's "run 1" are two runs
-    cluster = group if group.max() > 0 else run
-    run = codes(fold * n + run)  # and no pool mixes folds
-    before = words_before(words, run) if previous is None else np.asarray(previous, str)
-    return Trials(
-        target=target,
-        scale=np.broadcast_to(scales, n),
-        word=word,
-        run=run,
-        by_run=[rows[scored[rows]] for rows in rows_by_label(run)],
-        frequency_bin=frequency_bins(word, scored),
-        fold=fold,
-        lengths=_lengths(words, cores, before),
-        text=_shared_text(words, before, cluster),
-        cluster=cluster,
-    )
+    run = run_codes(run, group)
+    by_run = [rows[scored[rows]] for rows in rows_by_label(run)]
+    return Trials(target, scales[0], word, run, by_run, frequency_bins(word, scored))
 
 
 class _Predictions(NamedTuple):
@@ -185,7 +164,7 @@ class _Predictions(NamedTuple):
 def _predictions(pred: Any, trials: Trials) -> _Predictions:
     pred = matrix(pred, "pred")
     if pred.shape != trials.target.shape:
-        raise ValueError(f"pred is {tuple(pred.shape)} but target {tuple(trials.target.shape)}")
+        raise Refusal(f"pred is {tuple(pred.shape)} but target {tuple(trials.target.shape)}")
     first_row_with: dict[bytes, int] = {}
     source = [first_row_with.setdefault(x.tobytes(), i) for i, x in enumerate(pred.cpu().numpy())]
     return _Predictions(_unit_rows(pred.to(trials.target.device)), np.array(source))
@@ -219,7 +198,7 @@ def hits(pred: _Predictions, trials: Trials, pool: Array) -> Tensor:
     """
     word = codes(trials.word[pool])
     distinct, copy_of = np.unique(pred.source[pool], return_inverse=True)
-    best = top_words(pred.vectors[distinct], trials.target[pool], word, trials.scale[pool[0]])
+    best = top_words(pred.vectors[distinct], trials.target[pool], word, trials.scale)
     best = best[copy_of]  # (P, 10), a row for each trial again
     in_top = best.new_zeros(word.max() + 1, len(pool), dtype=torch.uint8)  # (V, P)
     in_top.scatter_(0, best.T, 1)
@@ -242,7 +221,7 @@ def within_run_pools(trials: Trials) -> list[Array]:
     pools = [rows[i : i + POOL] for rows in trials.by_run for i in range(0, len(rows), POOL)]
     pools = [pool for pool in pools if _distinct_words(trials, pool) > TOP]
     if not pools:
-        raise ValueError(
+        raise Refusal(
             f"no pool has more than {TOP} distinct words, so every guess is in the top {TOP} "
             f"({len(np.unique(trials.word))} distinct words in all, and at most "
             f"{max(map(len, trials.by_run))} trials in a run)"
@@ -252,12 +231,9 @@ def within_run_pools(trials: Trials) -> list[Array]:
 
 def mixed_pools(trials: Trials, rng: np.random.Generator) -> list[Array]:
     """§2.8: one draw of pools that mix runs. Choice: shuffle, and cut pools of exactly 512."""
-    scored = np.concatenate(trials.by_run)
-    pools = []
-    for fold in range(trials.fold.max() + 1):  # the paper has one; each has a space of its own
-        shuffled = rng.permutation(scored[trials.fold[scored] == fold])
-        count = max(1, len(shuffled) // POOL)
-        pools += [shuffled[i * POOL : (i + 1) * POOL] for i in range(count)]
+    shuffled = rng.permutation(np.concatenate(trials.by_run))
+    count = max(1, len(shuffled) // POOL)
+    pools = [shuffled[i * POOL : (i + 1) * POOL] for i in range(count)]
     return [pool for pool in pools if _distinct_words(trials, pool) > TOP]
 
 
@@ -277,21 +253,18 @@ class Retrieval(NamedTuple):
     top10: Array  # %
     chance: Array  # %
     words: Array  # V
-    spillover: Array  # pp; part of no gain, and only for the intervals of `_mixed_summary`
+    spillover: Array  # pp; part of no gain, and only for intervals: see `_mixed_gain`
 
     @property
     def gain(self) -> Array:
         return self.top10 - self.chance
 
 
-PoolHits = tuple[Array, Tensor]  # a pool's rows, and its `hits`
-
-
-def retrieve(trials: Trials, pools: Iterable[PoolHits]) -> Retrieval:
+def retrieve(trials: Trials, pools: Iterable[tuple[Array, _Predictions]]) -> Retrieval:
     """§2.8: each trial's hit rate and chance, over the pools that hold it."""
     top10, chance, words, spillover, times_pooled = np.zeros((5, len(trials.run)))
-    for pool, hit in pools:
-        hit = hit.float()
+    for pool, pred in pools:
+        hit = hits(pred, trials, pool).float()
         counts = torch.stack([hit.diagonal(), hit.sum(dim=0), hit.sum(dim=1)])
         own, in_column, in_row = counts.cpu().double().numpy()
         top10[pool] += 100 * own
@@ -303,10 +276,10 @@ def retrieve(trials: Trials, pools: Iterable[PoolHits]) -> Retrieval:
     return Retrieval(*(total / times_pooled for total in (top10, chance, words, spillover)))
 
 
-def within_run_hits(pred: Any, trials: Trials) -> list[PoolHits]:
-    """§2.8: for the primary metric. Knowing the passage is no help among one passage's words."""
+def within_run(pred: Any, trials: Trials) -> Retrieval:
+    """§2.8: the primary metric. Knowing the passage is no help among one passage's words."""
     pred = _predictions(pred, trials)
-    return [(pool, hits(pred, trials, pool)) for pool in within_run_pools(trials)]
+    return retrieve(trials, [(pool, pred) for pool in within_run_pools(trials)])
 
 
 def overall_and_context(
@@ -321,14 +294,70 @@ def overall_and_context(
     for _ in range(DRAWS):
         swapped = _Predictions(pred.vectors, pred.source[run_mates(trials, rng)])
         draws += [(pool, swapped) for pool in mixed_pools(trials, rng)]
-    overall = retrieve(trials, ((pool, hits(pred, trials, pool)) for pool, _ in draws))
-    context = retrieve(trials, ((pool, hits(mates, trials, pool)) for pool, mates in draws))
+    overall = retrieve(trials, [(pool, pred) for pool, _ in draws])
+    context = retrieve(trials, draws)
 
-    runs_in_fold = np.bincount([trials.fold[rows[0]] for rows in rows_by_label(trials.run)])
     for rows in trials.by_run:  # tracking needs a run-mate, and a second passage to tell apart
-        if len(rows) < 2 or runs_in_fold[trials.fold[rows[0]]] < 2:
+        if len(rows) < 2 or len(trials.by_run) < 2:
             context.top10[rows] = math.nan
     return overall, context
+
+
+# For each score, each trial's (N,) value. Those in the first dict get an interval.
+ByTrial = tuple[dict[str, Array], dict[str, Array]]
+
+
+def _by_frequency(gains: dict[str, Array], trials: Trials) -> dict[str, Array]:
+    """§2.8: each gain again, among the words of each frequency bin."""
+    return {
+        f"{name}_{label}": np.where(trials.frequency_bin == b, gain, math.nan)
+        for name, gain in gains.items()
+        for b, label in enumerate(BINS)
+    }
+
+
+def score_by_trial(pred: Any, trials: Trials, rng: np.random.Generator) -> ByTrial:
+    """Table S1 and the accuracies of S4, before the mean over trials is taken."""
+    within = within_run(pred, trials)
+    overall, context = overall_and_context(pred, trials, rng)
+
+    gains = {"within_run": within.gain}
+    gains |= _by_frequency(gains, trials)
+    mixed = {
+        "overall": overall.gain,
+        "context_tracking": context.gain,
+        "context_independent": overall.gain - context.gain,
+    }
+    spillovers = overall.spillover, context.spillover, overall.spillover - context.spillover
+    for name, spillover in zip(mixed, spillovers, strict=True):
+        gains[name] = _mixed_gain(mixed[name], spillover)
+
+    others = _by_frequency(mixed, trials)
+    for name, regime in (("within_run", within), ("overall", overall)):
+        others[f"{name}_top10"] = regime.top10
+        others[f"{name}_chance"] = regime.chance
+        others[f"{name}_words"] = regime.words
+    others["frequency_only"] = frequency_only(trials)
+    return gains, others
+
+
+def summary(
+    by_trial: ByTrial, words: Any, run: Any, group: Any = None, inflation: float = 1
+) -> dict[str, float]:
+    """The means over trials. An interval's samples are the groups, or with one group the runs."""
+    gains, others = by_trial
+    run = run_codes(run, group)
+    cluster = run if group is None or codes(group).max() == 0 else codes(group)
+    text = codes(phrases(words, run))
+    text = np.where(np.bincount(text)[text] > 1, text, -1 - cluster)  # only one that recurs counts
+    out = {name: mean(values) for name, values in others.items()}
+    for name, gain in gains.items():
+        (estimate,) = interval(gain[None], cluster, text, inflation)
+        out |= estimate.named(name)
+        if f"{name}_chance" in out:  # S1
+            headroom = 100 - out[f"{name}_chance"]
+            out[f"{name}_headroom"] = out[name] / headroom if headroom else math.nan
+    return out
 
 
 def score(
@@ -339,42 +368,35 @@ def score(
     scale: Any = CLIP_SCALE,
     seed: int = 0,
     group: Any = None,
-    previous: Any = None,
-    fold: Any = None,
 ) -> dict[str, float]:
-    """Table S1, then our length-matched gain and no-EEG guess. Gains have 95% intervals.
+    """Table S1, with 95% intervals.
 
     pred and target are (N, D), numpy or torch, in reading order. words (as shown), run and group
-    are (N,). Where rows were dropped, give `previous`: the word shown before each trial. To pool
-    a cross-validation, give each trial's `fold`; `scale` may then be (N,) too.
+    are (N,).
     """
     rng = np.random.default_rng(seed)
-    trials = prepare(target, words, run, scale, rng, group, previous, fold)
-    pools = within_run_hits(pred, trials)
-    within = retrieve(trials, pools)
-    overall, context = overall_and_context(pred, trials, rng)
+    trials = prepare(target, words, run, scale, rng, group)
+    return summary(score_by_trial(pred, trials, rng), words, run, group)
 
-    out = _summary("within_run", within.gain, trials)
-    out |= _mixed_summary("overall", overall.gain, overall.spillover, trials)
-    out |= _mixed_summary("context_tracking", context.gain, context.spillover, trials)
-    out |= _mixed_summary(
-        "context_independent",
-        overall.gain - context.gain,
-        overall.spillover - context.spillover,
-        trials,
-    )
 
-    matched = length_matched(trials, pools)
-    out |= _summary("length_matched", matched, trials)
-    out["frequency_only"] = frequency_only(trials)
-
-    for name, regime in (("within_run", within), ("overall", overall)):  # S4
-        out[f"{name}_top10"] = mean(regime.top10)
-        out[f"{name}_chance"] = mean(regime.chance)
-        out[f"{name}_words"] = mean(regime.words)
-        headroom = 100 - mean(regime.chance)
-        out[f"{name}_headroom"] = mean(regime.gain) / headroom if headroom else math.nan
-    return out
+def score_by_run(
+    pred: Any,
+    target: Any,
+    words: Any,
+    run: Any,
+    scale: float = CLIP_SCALE,
+    seed: int = 0,
+    group: Any = None,
+) -> dict[str, object]:
+    """§2.6: the part of `score` that picks the epoch: the within-run gain, in all and by run."""
+    trials = prepare(target, words, run, scale, np.random.default_rng(seed), group)
+    gain = within_run(pred, trials).gain
+    by_run = [gain[rows][~np.isnan(gain[rows])] for rows in trials.by_run]
+    runs = {
+        "trials": [len(own) for own in by_run],
+        "within_run": [mean(own) if len(own) else 0.0 for own in by_run],
+    }
+    return {"within_run": mean(gain), "runs": runs}
 
 
 # §2.9 Position probes
@@ -423,29 +445,28 @@ def probes(
         for rows in trials.by_run:
             position[rows] = np.arange(len(rows))
 
-    def gain(pred: Any) -> Array:
-        return retrieve(trials, within_run_hits(pred, trials)).gain
-
     everything = np.ones(len(trials.run), bool)
     all_masked = matrix(predict(everything), "pred").clone()
     own_masked = grouped_leave_one_out(predict, np.asarray(position))
-    position_only = gain(all_masked)  # level (i)
-    with_preceding = gain(own_masked)  # level (ii)
-    full = gain(predict(~everything))  # level (iii)
+    position_only = within_run(all_masked, trials).gain  # level (i)
+    with_preceding = within_run(own_masked, trials).gain  # level (ii)
+    full = within_run(predict(~everything), trials).gain  # level (iii)
 
-    out = _summary("position_only", position_only, trials)
-    out |= _summary("position_corrected", full - position_only, trials)
-    out |= _summary("preceding_eeg", with_preceding - position_only, trials)
-    out |= _summary("current_trial", full - with_preceding, trials)
+    gains = {
+        "position_only": position_only,
+        "position_corrected": full - position_only,
+        "preceding_eeg": with_preceding - position_only,
+        "current_trial": full - with_preceding,
+    }
     if leave_one_out is not None:
-        exact = gain(leave_one_out)
-        out |= _summary("preceding_eeg_exact", exact - position_only, trials)
-        out |= _summary("current_trial_exact", full - exact, trials)
-    out["dispersion"] = dispersion(all_masked)
-    return out
+        exact = within_run(leave_one_out, trials).gain
+        gains["preceding_eeg_exact"] = exact - position_only
+        gains["current_trial_exact"] = full - exact
+    gains |= _by_frequency(gains, trials)
+    return summary((gains, {}), words, run, group) | {"dispersion": dispersion(all_masked)}
 
 
-# Beyond the paper: intervals
+# Beyond the paper: intervals, and a guess that needs no EEG
 
 
 def mean(x: Array) -> float:
@@ -454,235 +475,74 @@ def mean(x: Array) -> float:
     return float(x.mean()) if len(x) else math.nan
 
 
-def variance_of_mean(x: Array, cluster: Array, text: Array | None = None) -> Array:
-    """Of the mean of each row of x (rows, N), where the trials of a cluster may be alike.
+def phrases(words: Any, run: Array) -> Array:
+    """(N,) a checksum of each word with both its neighbours, whoever read it and wherever."""
+    text = np.zeros(len(run), np.int64)
+    for rows in rows_by_label(run):
+        shown = ["", *(words[i] for i in rows), ""]
+        triples = [" ".join(shown[i : i + 3]) for i in range(len(rows))]
+        text[rows] = [zlib.crc32(triple.encode(errors="replace")) for triple in triples]
+    return text
 
-    With `text`, so may trials that show the same words in different clusters. Both are numbers.
+
+class Estimate(NamedTuple):
+    value: float
+    error: float  # its standard error
+    freedom: int  # degrees
+
+    def named(self, name: str) -> dict[str, float]:
+        """The value, and the ends of its 95% t-interval."""
+        value = self.value
+        half = float(stdtrit(self.freedom, 0.975) * self.error)
+        return {name: value, f"{name}_low": value - half, f"{name}_high": value + half}
+
+
+def interval(x: Array, cluster: Array, text: Array, inflation: Any = 1) -> list[Estimate]:
+    """The mean of each row of x (rows, N), where trials of one cluster or text may be alike.
+
+    The variance is clustered both ways, is never below that of either way alone, and is multiplied
+    by `inflation`.
     """
-    deviation = x - x.mean(axis=1, keepdims=True)
+    scored = ~np.isnan(x[0])
+    cluster = codes(cluster[scored])
+    text = codes(text[scored])
+    both = codes(cluster * len(text) + text)
+    freedom = min(cluster.max(initial=0), text.max(initial=0))
 
-    def by(label: Array) -> Array:
-        label = codes(label)
-        n = label.max() + 1
-        totals = np.array([np.bincount(label, weights=row) for row in deviation])
-        return (
-            n / (n - 1) * (totals**2).sum(axis=1) / x.shape[1] ** 2 if n > 1 else np.nan * x[:, 0]
-        )
+    def variance(deviation: Array, label: Array) -> float:
+        totals = np.bincount(label, weights=deviation)
+        return len(totals) / (len(totals) - 1) * (totals**2).sum() / len(deviation) ** 2
 
-    if text is None:
-        return by(cluster)
-    by_cluster = by(cluster)
-    by_text = by(text)
-    counted_twice = by(cluster * (text.max() + 1) + text)
-    return np.max([by_cluster + by_text - counted_twice, by_cluster, by_text], axis=0)
-
-
-def margin(x: Array, unit: Array, weight: Array, more_variance: float = 0, folds: int = 1) -> float:
-    """Half the width of a 95% t-interval of x's weighted mean, with `unit`s as the samples.
-
-    Folds are not independent, since each trains on the others. Pooling them doubles the variance.
-    """
-    scored = ~np.isnan(x) & (weight > 0)
-    n = len(np.unique(unit[scored]))
-    if n < 2:
-        return math.nan
-    weight = weight[scored] / weight[scored].mean()
-    deviation = weight * (x[scored] - np.average(x[scored], weights=weight))
-    variance = variance_of_mean(deviation[None], unit[scored])[0] + more_variance
-    return float(stdtrit(n - 1, 0.975) * math.sqrt(variance * min(folds, 2)))
+    estimates = []
+    for row, factor in zip(x, np.broadcast_to(inflation, len(x)), strict=True):
+        value = mean(row)
+        error = math.nan
+        if freedom > 0:
+            deviation = row[scored] - value
+            by_cluster = variance(deviation, cluster)
+            by_text = variance(deviation, text)
+            both_ways = by_cluster + by_text - variance(deviation, both)
+            error = math.sqrt(factor * max(both_ways, by_cluster, by_text))
+        estimates.append(Estimate(value, error, freedom))
+    return estimates
 
 
-def _shared_text(words: Any, before: Array, cluster: Array) -> Array | None:
-    """(N,) a number for each pair of a word and the one before, if clusters read the same text.
-
-    They do if a twentieth of all five-word phrases recur in another cluster; in prose few do.
-    """
-    numbers: dict[str, int] = {}
-    word = [numbers.setdefault(shown, len(numbers)) for shown in words]
-    first_reader: dict[tuple, int] = {}
-    phrases = zip(*(word[k:] for k in range(5)), strict=False)
-    readers = zip(phrases, cluster.tolist(), strict=False)
-    recurring = sum(first_reader.setdefault(phrase, own) != own for phrase, own in readers)
-    if recurring < len(word) / 20:
-        return None
-    return codes(before) * len(numbers) + np.array(word)
-
-
-def _text_variance(gain: Array, trials: Trials) -> float:
-    """What the variance of the mean gain grows by, where people read the same text."""
-    scored = ~np.isnan(gain)
-    if trials.text is None or len(np.unique(trials.cluster[scored])) < 2:
-        return 0.0
-    x = gain[None, scored]
-    cluster = trials.cluster[scored]
-    more = variance_of_mean(x, cluster, trials.text[scored]) - variance_of_mean(x, cluster)
-    return float(np.nan_to_num(more[0]))
-
-
-def _margin(gain: Array, trials: Trials) -> float:
-    weight = np.ones(len(gain))
-    folds = trials.fold.max() + 1
-    return margin(gain, trials.cluster, weight, _text_variance(gain, trials), folds)
-
-
-def with_interval(name: str, value: float, half: float) -> dict[str, float]:
-    return {name: value, f"{name}_low": value - half, f"{name}_high": value + half}
-
-
-def _summary(name: str, gain: Array, trials: Trials) -> dict[str, float]:
-    """The mean of a within-run gain (N,), in all and in each frequency bin, with intervals."""
-    out = with_interval(name, mean(gain), _margin(gain, trials))
-    for b, label in enumerate(BINS):
-        in_bin = np.where(trials.frequency_bin == b, gain, math.nan)
-        out |= with_interval(f"{name}_{label}", mean(in_bin), _margin(in_bin, trials))
-    return out
-
-
-def _mixed_summary(name: str, gain: Array, spillover: Array, trials: Trials) -> dict[str, float]:
-    """`_summary` for mixed pools, in which runs are not independent samples.
+def _mixed_gain(gain: Array, spillover: Array) -> Array:
+    """(N,) with the mean of `gain`, for an interval: in mixed pools, runs are not independent.
 
     A trial's chance is the mean of its column of `hits`, so it depends on other runs' predictions.
     `spillover` is the other side of that: the mean of a trial's row, less the pool's mean, which
-    is how much its prediction raised everyone's chance. The interval charges that to the run that
-    made the prediction. It sums to zero in a pool but not in a bin, so bins have no interval.
+    is how much its prediction raised everyone's chance. That is charged to the trial. It sums to
+    zero in a pool but not in a frequency bin, so the bins of a mixed gain have no interval.
     """
-    out = with_interval(name, mean(gain), _margin(gain - spillover, trials))
-    for b, label in enumerate(BINS):
-        out[f"{name}_{label}"] = mean(gain[trials.frequency_bin == b])
-    return out
+    charged = gain - spillover
+    return charged + (mean(gain) - mean(charged))
 
 
-# Beyond the paper: what length and frequency alone would earn
-
-
-def words_before(words: Any, run: Array) -> Array:
-    """(N,) the word in the row above, which stands in for the one shown before."""
-    shown = np.asarray(words, str)
-    before = np.full_like(shown, "")
-    for rows in rows_by_label(run):
-        before[rows[1:]] = shown[rows[:-1]]
-    return before
-
-
-def _lengths(*texts: Array) -> Array:
-    """(N,) a number for each combination of the lengths of several (N,) texts."""
-    lengths = [np.char.str_len(np.asarray(text, str)) for text in texts]
-    return np.ravel_multi_index(lengths, [length.max() + 1 for length in lengths])
-
-
-def length_matched(trials: Trials, pools: list[PoolHits]) -> Array:
-    """(N,) the within-run gain over a null that permutes only among trials of like lengths."""
-    gain = np.full(len(trials.run), math.nan)
-    for pool, hit in pools:
-        kind = torch.as_tensor(codes(trials.lengths[pool]), device=hit.device)
-        hits_by_kind = torch.zeros(int(kind.max()) + 1, len(pool), device=hit.device)
-        hits_by_kind.index_add_(0, kind, hit.float().contiguous())  # (kinds of length, P)
-        hits_among_alike = hits_by_kind.gather(0, kind[None])[0].double()
-        chance = hits_among_alike / kind.bincount()[kind]
-        gain[pool] = 100 * (hit.diagonal() - chance).cpu().numpy()
-    return gain
-
-
-def frequency_only(trials: Trials) -> float:
-    """The within-run top-10 accuracy, in %, of always naming a pool's ten commonest words."""
-    pools = within_run_pools(trials)
-    named = sum(np.sort(np.bincount(trials.word[pool]))[-TOP:].sum() for pool in pools)
-    return float(100 * named / sum(map(len, pools)))
-
-
-# Beyond the paper: gains that the choice of an epoch has not inflated
-
-
-class ByRun(TypedDict):
-    """(R,) lists, with the runs in the order of their groups and then of their labels."""
-
-    trials: list[int]  # that were scored
-    unit: list[int]  # each run's `Trials.cluster`
-    within_run: list[float]
-    length_matched: list[float]
-    text_variance: float  # of the mean within-run gain, from people who read the same text
-
-
-class EpochScores(TypedDict):
-    within_run: float
-    runs: ByRun
-
-
-def score_by_run(
-    pred: Any,
-    target: Any,
-    words: Any,
-    run: Any,
-    scale: float = CLIP_SCALE,
-    seed: int = 0,
-    group: Any = None,
-    previous: Any = None,
-) -> EpochScores:
-    """The part of `score` that each epoch needs: the within-run gain, in all and for each run."""
-    trials = prepare(target, words, run, scale, np.random.default_rng(seed), group, previous)
-    pools = within_run_hits(pred, trials)
-    gain = retrieve(trials, pools).gain
-    matched = length_matched(trials, pools)
-    runs = ByRun(
-        trials=[],
-        unit=[],
-        within_run=[],
-        length_matched=[],
-        text_variance=_text_variance(gain, trials),
-    )
-    for rows in rows_by_label(trials.run):
-        scored = rows[~np.isnan(gain[rows])]
-        runs["trials"].append(len(scored))
-        runs["unit"].append(int(trials.cluster[rows[0]]))
-        runs["within_run"].append(mean(gain[scored]) if len(scored) else 0.0)
-        runs["length_matched"].append(mean(matched[scored]) if len(scored) else 0.0)
-    return EpochScores(within_run=mean(gain), runs=runs)
-
-
-def cross_select(history: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
-    """Each run's gains (R,), read at the epoch that the other half of the runs or groups chose.
-
-    `history` has a result of `score_by_run` for each trained epoch, as in `fit(...).history[1:]`.
-    Where entries also have one for the position-only predictions, as "all_masked", the keys that
-    end in _position_corrected have it subtracted.
-    """
-    n_trials = np.array(history[0]["runs"]["trials"])
-    unit = np.array(history[0]["runs"]["unit"])
-    second_half = np.isin(unit, np.unique(unit[n_trials > 0])[1::2])  # every other run or group
-    first_half = ~second_half
-
-    def table(entries: Sequence[Mapping[str, Any]], key: str) -> Array:  # (E, R)
-        return np.array([entry["runs"][key] for entry in entries])
-
-    def cross_selected(gains: Array) -> Array:  # (E, R) to (R,)
-        out = np.full(len(unit), math.nan)
-        if second_half.any():  # one run alone has no other half
-            for choose_on, read_on in ((first_half, second_half), (second_half, first_half)):
-                total_by_epoch = table(history, "within_run") @ (n_trials * choose_on)  # (E,)
-                out[read_on] = gains[total_by_epoch.argmax(), read_on]
-        return out
-
-    out = {}
-    for name, key in (
-        ("selection_free", "within_run"),
-        ("selection_free_length_matched", "length_matched"),
-    ):
-        gains = table(history, key)
-        position_only = np.zeros_like(gains)
-        if "all_masked" in history[0]:
-            position_only = table([entry["all_masked"] for entry in history], key)
-        out[name] = cross_selected(gains)
-        out[f"{name}_position_corrected"] = cross_selected(gains - position_only)
-    return out
-
-
-def selection_free(history: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-    """The means of `cross_select` over trials, with intervals."""
-    n_trials = np.array(history[0]["runs"]["trials"])
-    unit = np.array(history[0]["runs"]["unit"])
-    text_variance = np.mean([entry["runs"].get("text_variance", 0) for entry in history])
-    out: dict[str, float] = {}
-    for name, gain in cross_select(history).items():
-        half = margin(gain, unit, n_trials, float(text_variance))
-        out |= with_interval(name, float(np.average(gain, weights=n_trials)), half)
-    return out
+def frequency_only(trials: Trials) -> Array:
+    """(N,) the within-run top-10 accuracy, in %, of always naming a pool's ten commonest words."""
+    accuracy = np.full(len(trials.run), math.nan)
+    for pool in within_run_pools(trials):
+        named = np.sort(np.bincount(trials.word[pool]))[-TOP:].sum()
+        accuracy[pool] = 100 * named / len(pool)
+    return accuracy

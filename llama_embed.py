@@ -26,6 +26,11 @@ from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 from torch import Tensor
 
+
+class Refusal(ValueError):
+    """The input is at fault, and not this code. The message names the cause."""
+
+
 # The model's settings and weights
 
 
@@ -193,7 +198,7 @@ _SUPPORTED: dict[str, tuple] = {  # other values would give wrong numbers and no
 }
 
 
-class _Missing(ValueError):
+class _Missing(Refusal):
     """A model has no such file."""
 
 
@@ -209,7 +214,7 @@ def fetch(model: str, name: str) -> Path:
     try:
         return Path(hf_hub_download(model, name))
     except errors.GatedRepoError:
-        raise ValueError(
+        raise Refusal(
             f"{model} is gated: accept its licence at https://huggingface.co/{model} and run "
             "`hf auth login`, or use an open model such as HuggingFaceTB/SmolLM2-135M"
         ) from None
@@ -225,11 +230,11 @@ def fetch(model: str, name: str) -> Path:
         ) from None
     except Exception as error:  # the hub's clients have errors of their own
         if re.search("No space left|quota exceeded|Permission denied|Read-only", str(error)):
-            raise ValueError(
+            raise Refusal(
                 f"cannot save {name} of {model} ({error}); free some space, or set HF_HOME to "
                 "another folder"
             ) from None
-        raise ValueError(
+        raise Refusal(
             f"the download of {name} from {model} broke off ({error}); run the command again"
         ) from None
 
@@ -238,9 +243,9 @@ def _read_json(path: Path) -> dict:
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
+        raise Refusal(f"{path} is damaged: {error}") from None
     if not isinstance(content, dict):
-        raise ValueError(f"{path} is damaged: it holds no JSON object")
+        raise Refusal(f"{path} is damaged: it holds no JSON object")
     return content
 
 
@@ -250,7 +255,7 @@ def _read_settings(model: str) -> dict:
     settings = {key: value for key, value in given.items() if value is not None}
     rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
     if not isinstance(rope, dict):
-        raise ValueError(f"{model} has the RoPE settings {rope!r}, which are no JSON object")
+        raise Refusal(f"{model} has the RoPE settings {rope!r}, which are no JSON object")
     settings |= rope
     settings.setdefault("rope_type", settings.get("type", "default"))
     return settings
@@ -261,7 +266,7 @@ def read_config(model: str) -> ModelConfig:
     settings = _read_settings(model)
     for key, allowed in _SUPPORTED.items():
         if settings.get(key) not in allowed:
-            raise ValueError(
+            raise Refusal(
                 f"{model} has {key} = {settings.get(key)!r}, which is not supported; use an "
                 "unquantised Llama-architecture model such as HuggingFaceTB/SmolLM2-135M"
             )
@@ -269,9 +274,9 @@ def read_config(model: str) -> ModelConfig:
     def number(key: str, kind: type[float], default: float | None = None, least: int = 1) -> Any:
         value = settings.get(key, default)
         if value is None:
-            raise ValueError(f"the config.json of {model} lacks {key}")
+            raise Refusal(f"the config.json of {model} lacks {key}")
         if not isinstance(value, (int, kind)) or not value >= least:
-            raise ValueError(f"the config.json of {model} is damaged: {key} is {value!r}")
+            raise Refusal(f"the config.json of {model} is damaged: {key} is {value!r}")
         return value
 
     rope_scaling = None
@@ -303,7 +308,7 @@ def _read_tokenizer(model: str) -> Tokenizer:
     try:
         tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # the library has no narrower kind
-        raise ValueError(f"{path} is damaged: {error}") from None
+        raise Refusal(f"{path} is damaged: {error}") from None
     tokenizer.no_padding()
     tokenizer.no_truncation()
     tokenizer.encode_special_tokens = True  # a word that spells a special token is still text
@@ -316,7 +321,7 @@ def _opened(path: Path) -> Iterator[Any]:
         with safe_open(path, "pt") as file:
             yield file
     except SafetensorError as error:
-        raise ValueError(f"cannot read the weights in {path}: {error}") from None
+        raise Refusal(f"cannot read the weights in {path}: {error}") from None
 
 
 class _Checkpoint:
@@ -333,7 +338,7 @@ class _Checkpoint:
             index = fetch(model, "model.safetensors.index.json")
             self.shard_of = _read_json(index).get("weight_map", {})
             if not isinstance(self.shard_of, dict) or not self.shard_of:
-                raise ValueError(f"{index} is damaged: it has no weight_map") from None
+                raise Refusal(f"{index} is damaged: it has no weight_map") from None
         else:
             with _opened(path) as file:
                 self.shard_of = dict.fromkeys(file.keys(), "model.safetensors")
@@ -349,13 +354,13 @@ class _Checkpoint:
                     self.fetched[shard] = fetch(self.model, shard)
                 with _opened(self.fetched[shard]) as file:
                     return file.get_tensor(key)
-        raise ValueError(f"{self.model} names no file for {keys[0]}")
+        raise Refusal(f"{self.model} names no file for {keys[0]}")
 
     def input_embeddings(self, runs: list[Tensor], device: str | torch.device) -> list[Tensor]:
         """Layer 0: each run's token ids (L,) to its float32 stream (L, D)."""
         table = self.tensor("embed_tokens")  # (V, D)
         if any(ids.max() >= len(table) for ids in runs):
-            raise ValueError(f"{self.model} has token ids past its {len(table)} embeddings")
+            raise Refusal(f"{self.model} has token ids past its {len(table)} embeddings")
         return [table[ids].to(device, torch.float32) for ids in runs]
 
     def block(self, index: int, device: str | torch.device, dtype: torch.dtype) -> BlockWeights:
@@ -363,7 +368,7 @@ class _Checkpoint:
         weights = BlockWeights(*parts)
         query_size = self.config.num_attention_heads * self.config.head_dim
         if weights.wq.shape != (query_size, self.config.hidden_size):
-            raise ValueError(f"the weights of {self.model} lack the sizes in its config.json")
+            raise Refusal(f"the weights of {self.model} lack the sizes in its config.json")
         return weights
 
 
@@ -397,11 +402,11 @@ def embed(
     blocks = config.num_hidden_layers
     for layer in layers:
         if not 0 <= layer <= blocks:
-            raise ValueError(f"{model} has no layer {layer}; choose one from 0 to {blocks}")
+            raise Refusal(f"{model} has no layer {layer}; choose one from 0 to {blocks}")
     for words in runs:
         is_list = not isinstance(words, str) and len(words) > 0
         if not is_list or not all(isinstance(word, str) for word in words):
-            raise ValueError("each run must be a list of one or more words")
+            raise Refusal("each run must be a list of one or more words")
     if not runs or not layers:
         return {layer: [] for layer in layers}
 
@@ -411,7 +416,7 @@ def embed(
     longest = max(map(len, ids))
     limit = config.max_position_embeddings
     if max(layers) > 0 and longest > limit:
-        raise ValueError(f"a run has {longest} tokens and {model} takes {limit}; split the run")
+        raise Refusal(f"a run has {longest} tokens and {model} takes {limit}; split the run")
 
     checkpoint = _Checkpoint(model, config)
     streams = checkpoint.input_embeddings([_padded(run) for run in ids], device)  # each (L, D)

@@ -36,6 +36,10 @@ FOLDS = 5  # §2.7: a fifth of the runs validate
 SAME_ISI_S = 0.02  # logged intervals are measured, so they match only this closely
 
 
+class Refusal(ValueError):
+    """The input is at fault, and not this code. The message names the cause."""
+
+
 # S3 Settings
 
 
@@ -95,22 +99,23 @@ class Config:
     seed: int = _setting(0, "seed of the weights, batches, dropout and pools", within=(0, 2**32))
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "channels", tuple(self.channels))
+        names = self.channels.split(",") if isinstance(self.channels, str) else self.channels
+        object.__setattr__(self, "channels", tuple(names))
         for setting in fields(self):
             name = setting.name
             value = getattr(self, name)
             among = setting.metadata.get("among")
             within = setting.metadata.get("within")
             if among and value not in among:
-                raise ValueError(f"{name} is {value!r}; choose {' or '.join(among)}")
+                raise Refusal(f"{name} is {value!r}; choose {' or '.join(among)}")
             if within and not within[0] <= value <= within[1]:
-                raise ValueError(f"{name} is {value}; choose from {within[0]} to {within[1]}")
+                raise Refusal(f"{name} is {value}; choose from {within[0]} to {within[1]}")
         if not self.channels or len(set(self.channels)) < len(self.channels):
-            raise ValueError("channels must name at least one channel, and each only once")
+            raise Refusal("channels must name at least one channel, and each only once")
         if self.transformer and self.dim % self.transformer_heads:
-            raise ValueError("dim must be a multiple of transformer_heads")
+            raise Refusal("dim must be a multiple of transformer_heads")
         if self.mask_negatives and self.batch_runs == 1:
-            raise ValueError("mask_negatives leaves a batch of one run with no negatives")
+            raise Refusal("mask_negatives leaves a batch of one run with no negatives")
 
 
 # §2.2 Runs
@@ -135,16 +140,16 @@ class Run:
     isi_s: float | None = None
     group: str | None = None  # a person or a session
     name: str = "a run"
-    items: Sequence[str] | None = None  # (L,) what each word is part of, such as a sentence
     reasons: Sequence[str] | None = None  # (L,) from `reject`: why each word is excluded, or ""
+    rejected_with: Config | None = None  # from `reject`: the settings that it used
 
     def __post_init__(self) -> None:
-        for key in ("onsets", "targets", "offsets", "excluded", "items"):
+        for key in ("onsets", "targets", "offsets", "excluded"):
             values = getattr(self, key)
             if values is not None and len(values) != len(self.words):
-                raise ValueError(f"{self.name}: {len(self.words)} words but {len(values)} {key}")
+                raise Refusal(f"{self.name}: {len(self.words)} words but {len(values)} {key}")
         if self.eeg.ndim != 2 or len(self.eeg) != len(self.channels):
-            raise ValueError(f"{self.name}: eeg must be ({len(self.channels)} channels, samples)")
+            raise Refusal(f"{self.name}: eeg must be ({len(self.channels)} channels, samples)")
 
     @property
     def included(self) -> Array:
@@ -169,7 +174,7 @@ def channel_rows(run: Run, config: Config) -> list[int]:
     """§2.10: where the chosen channels lie in the run's signal."""
     missing = [name for name in config.channels if name not in run.channels]
     if missing:
-        raise ValueError(f"{run.name} has no channel {', '.join(missing)}")
+        raise Refusal(f"{run.name} has no channel {', '.join(missing)}")
     return [list(run.channels).index(name) for name in config.channels]
 
 
@@ -182,7 +187,7 @@ def window_starts(run: Run, config: Config) -> Array:
     if config.lock == "onset":
         return onsets
     if run.offsets is None:
-        raise ValueError(f"{run.name}: the {config.lock} lock needs each word's duration")
+        raise Refusal(f"{run.name}: the {config.lock} lock needs each word's duration")
     offsets = np.asarray(run.offsets, np.int64)
     length = _samples(config.window_s, run, config)
     if config.lock == "offset":
@@ -224,7 +229,7 @@ def reject(run: Run, config: Config) -> Run:
 
     reasons = [reason(i) for i in range(len(run.words))]
     excluded = np.array([reason != "" for reason in reasons], bool)
-    return replace(run, excluded=excluded, reasons=reasons)
+    return replace(run, excluded=excluded, reasons=reasons, rejected_with=config)
 
 
 def _cut(run: Run, rows: list[int], starts: Array, length: int) -> Tensor:
@@ -253,7 +258,7 @@ def windows(run: Run, config: Config, rng: np.random.Generator | None = None) ->
 def targets(run: Run) -> Tensor:
     """§2.5: (N, W), the hidden states of a run's trials."""
     if run.targets is None:
-        raise ValueError(f"{run.name} has no targets")
+        raise Refusal(f"{run.name} has no targets")
     return torch.as_tensor(run.targets[run.included]).float()
 
 
@@ -364,7 +369,7 @@ class Decoder(nn.Module):
         """S2: (B, L, D) runs, with [MASK] for each excluded word, plus the position embeddings."""
         runs, length = included.shape
         if length > MAX_WORDS:
-            raise ValueError(f"a run of {length} words is past the transformer's {MAX_WORDS}")
+            raise Refusal(f"a run of {length} words is past the transformer's {MAX_WORDS}")
         x = self.mask_token.repeat(runs, length, 1)
         x[included] = features.float()
         return x + self.position[:length]
@@ -463,28 +468,24 @@ def linked_texts(texts: Sequence[Sequence[str]]) -> list[int]:
     """
     texts = [[word for word in map(_letters, text) if word] for text in texts]
     cluster = np.arange(len(texts))
-    first_with: dict[tuple[str, ...], int] = {}  # for each phrase, the first text that has it
+    # For each phrase, the first text that has it
+    ten_grams: dict[tuple[str, ...], int] = {}
+    three_grams: dict[tuple[str, ...], int] = {}
     for i, words in enumerate(texts):
-        linked = {first_with.setdefault(phrase, i) for phrase in _phrases(words, 10)}
-        if len(words) > 3:  # a copy is sought in the texts that share the most 3-grams
-            shared = Counter(first_with.setdefault(phrase, i) for phrase in _phrases(words, 3))
-            for other, count in shared.most_common(4):
-                enough = count >= max(3, min(len(words), len(texts[other])) / 25)
-                if other not in linked and other != i and enough and _is_copy(words, texts[other]):
-                    linked.add(other)
+        linked = {ten_grams.setdefault(phrase, i) for phrase in _phrases(words, 10)}
+        shared = Counter(three_grams.setdefault(phrase, i) for phrase in _phrases(words, 3))
+        for other, count in shared.most_common(4):  # a copy is sought among these
+            enough = count >= max(3, min(len(words), len(texts[other])) / 25)
+            if other not in linked and other != i and enough and _is_copy(words, texts[other]):
+                linked.add(other)
         if linked != {i}:  # their clusters merge into this one
             cluster[np.isin(cluster, cluster[list(linked)])] = i
     return cluster.tolist()
 
 
-def text_clusters(runs: Sequence[Run]) -> list[int]:
-    """§2.7: a label for each run, such that runs with different labels share no text."""
-    return linked_texts([run.words for run in runs])
-
-
-def shares_text(train: Sequence[Run], val: Sequence[Run]) -> bool:
+def shares_text(train: Sequence[Sequence[str]], val: Sequence[Sequence[str]]) -> bool:
     """§2.7: whether any text is on both sides."""
-    cluster = text_clusters([*train, *val])
+    cluster = linked_texts([*train, *val])
     return not set(cluster[: len(train)]).isdisjoint(cluster[len(train) :])
 
 
@@ -509,25 +510,11 @@ def assign_folds(labels: Sequence[Hashable]) -> list[list[int]]:
 def split_labels(runs: Sequence[Run], config: Config) -> Sequence[Hashable]:
     """§2.7: runs with one label stay on one side: they share text, or else a group."""
     if config.hold_out == "text":
-        return text_clusters(runs)
+        return linked_texts([run.words for run in runs])
     for run in runs:
         if run.group is None:
-            raise ValueError(f"{run.name}: holding out groups needs a group column")
+            raise Refusal(f"{run.name}: holding out groups needs a group column")
     return [run.group for run in runs]
-
-
-def _held_out(runs: Sequence[Run], config: Config) -> set[int]:
-    """§2.7: the runs that validate."""
-    labels = split_labels(runs, config)
-    held = set(assign_folds(labels)[config.fold - 1])
-    if not 0 < len(held) <= len(runs) / 2:
-        raise ValueError(
-            f"cannot split: {len(runs)} runs make {len(set(labels))} "
-            f"{'groups' if config.hold_out == 'group' else 'sets with no text in common'}, and "
-            f"fold {config.fold} would hold {len(held)} runs; add runs, or change the fold or what "
-            "is held out"
-        )
-    return held
 
 
 def _isi_subset(runs: list[Run], config: Config) -> list[Run]:
@@ -537,13 +524,11 @@ def _isi_subset(runs: list[Run], config: Config) -> list[Run]:
     subset = []
     for run in runs:
         if run.isi_s is None:
-            raise ValueError(f"{run.name}: an ISI subset needs an isi column")
+            raise Refusal(f"{run.name}: an ISI subset needs an isi column")
         if abs(run.isi_s - config.isi_s) < SAME_ISI_S:
             subset.append(run)
     if not subset:
-        raise ValueError(
-            f"cannot split: a side of fold {config.fold} has no ISI of {config.isi_s} s"
-        )
+        raise Refusal(f"cannot split: a side of fold {config.fold} has no ISI of {config.isi_s} s")
     return subset
 
 
@@ -557,17 +542,29 @@ def subsets(train: list[Run], val: list[Run], config: Config) -> tuple[list[Run]
     return [train[i] for i in sorted(order[:count])], val
 
 
+def refuse_to_memorise(config: Config) -> None:
+    """§2.7: for validation text that was trained on. Only a word's own target is safe there."""
+    if config.layer > 0 or config.transformer:
+        raise Refusal(
+            "the text to be scored was trained on, and contextual targets or the transformer could "
+            "memorise it; use layer 0 with no transformer, or hold out text"
+        )
+
+
 def split(runs: Sequence[Run], config: Config) -> tuple[list[Run], list[Run]]:
     """§2.7: training and validation runs. The `subsets` are taken after the split."""
-    held = _held_out(runs, config)
+    labels = split_labels(runs, config)
+    held = set(assign_folds(labels)[config.fold - 1])
+    if not 0 < len(held) <= len(runs) / 2:
+        raise Refusal(
+            f"cannot split: {len(runs)} runs make {len(set(labels))} sets that share no "
+            f"{config.hold_out}, and fold {config.fold} would hold {len(held)} runs; add runs, or "
+            "change the fold or what is held out"
+        )
     train = [run for i, run in enumerate(runs) if i not in held]
     val = [run for i, run in enumerate(runs) if i in held]
-    knows_context = config.layer > 0 or config.transformer
-    if config.hold_out == "group" and knows_context and shares_text(train, val):
-        raise ValueError(
-            "the held-out groups read the training text, which contextual targets or the "
-            "transformer could memorise; use layer 0 with no transformer, or hold out text"
-        )
+    if shares_text([run.words for run in train], [run.words for run in val]):
+        refuse_to_memorise(config)
     return subsets(train, val, config)
 
 
@@ -592,20 +589,17 @@ class Batch(NamedTuple):
     included: Tensor  # (B, L)
 
 
-def _empty(shape: tuple[int, ...], pinned: bool) -> Tensor:
-    """Pinned memory is reused from batch to batch, and goes to a GPU while that works on."""
-    return torch.empty(shape, pin_memory=pinned)
-
-
 def cut_batch(
     runs: Sequence[Run],
     config: Config,
     rng: np.random.Generator | None = None,
     pinned: bool = False,
 ) -> Batch:
+    """Pinned memory is reused from batch to batch, and goes to a GPU while that works on."""
+
     def joined(parts: list[Tensor]) -> Tensor:
         shape = sum(map(len, parts)), *parts[0].shape[1:]
-        return torch.cat(parts, out=_empty(shape, pinned))
+        return torch.cat(parts, out=torch.empty(shape, pin_memory=pinned))
 
     x = joined([windows(run, config, rng) for run in runs])
     states = joined([targets(run) for run in runs])
@@ -688,7 +682,7 @@ class Evaluation:
         config: Config,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        runs = [reject(run, config) if run.reasons is None else run for run in runs]
+        runs = [run if run.rejected_with == config else reject(run, config) for run in runs]
         self.model = model.eval()
         self.config = config
         self.device = model.log_scale.device
@@ -747,7 +741,6 @@ class Epoch(TypedDict, total=False):
     temperature: float  # as S7 gives it: the factor on cosines, which starts at 1 / 0.07
     within_run: float  # from `score`
     runs: Any  # from `score`, if that is `eval.score_by_run`
-    all_masked: Any  # with the transformer: `score` of the position-only predictions
 
 
 def validate(out: Evaluation, score: Score, epoch: int, train_loss: float | None) -> Epoch:
@@ -759,9 +752,6 @@ def validate(out: Evaluation, score: Score, epoch: int, train_loss: float | None
         "temperature": out.scale,
         **score(out.pred, out.target, out.words, out.run, out.scale),
     }
-    if out.config.transformer:  # §2.9, so that position can be subtracted at any epoch
-        position_only = out.predict(np.ones(len(out.run), bool))
-        entry["all_masked"] = score(position_only, out.target, out.words, out.run, out.scale)
     return cast(Epoch, entry)
 
 
@@ -805,7 +795,7 @@ def _train_epoch(
         on_step()
     mean_loss = float(torch.stack(losses).mean())
     if not math.isfinite(mean_loss):
-        raise ValueError(f"the loss is {mean_loss} in epoch {epoch}; try a lower lr")
+        raise Refusal(f"the loss is {mean_loss} in epoch {epoch}; try a lower lr")
     return mean_loss
 
 
@@ -830,14 +820,14 @@ def _copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _check_runs(train: Sequence[Run], val: Sequence[Run], config: Config) -> None:
     if not train or not val:
-        raise ValueError("a fit needs both training and validation runs")
+        raise Refusal("a fit needs both training and validation runs")
     for run in [*train, *val]:
         if run.included.sum() < 2:
-            raise ValueError(f"{run.name}: fewer than two trials are left after rejection")
+            raise Refusal(f"{run.name}: fewer than two trials are left after rejection")
         if _rate_hz(run, config) != _rate_hz(train[0], config):
-            raise ValueError(f"{run.name} is at {_rate_hz(run, config)} Hz, unlike {train[0].name}")
+            raise Refusal(f"{run.name} is at {_rate_hz(run, config)} Hz, unlike {train[0].name}")
     if steps_per_epoch(len(train), config) == 0:
-        raise ValueError("mask_negatives leaves a single training run with no negatives")
+        raise Refusal("mask_negatives leaves a single training run with no negatives")
 
 
 def fit(
@@ -858,7 +848,7 @@ def fit(
     `score(pred, target, words, run, scale)` returns a dict that has "within_run", as `eval.score`
     does; bind any other arguments with functools.partial. `dtype` is float32 or bfloat16; the
     weights and the loss stay float32. `speed_up` gets the new model, and may attach faster code
-    that gives the same numbers.
+    for the same formulas. Such code may draw other dropout masks, as another seed would.
     """
     train = [reject(run, config) for run in train]
     val = [reject(run, config) for run in val]

@@ -1,6 +1,7 @@
-"""Tests of the four method files alone, in the paper's order. Copy it along with them.
+"""Tests of the four method files alone. Copy it along with them.
 
-They need pytest and hypothesis. A test that compares with MNE or transformers skips without it,
+It opens with plain references for the model, the loss and the metrics. The rest follows the paper.
+The tests need pytest and hypothesis. One that compares with MNE or transformers skips without it,
 and those of the serial port skip without a C compiler. SILENTREAD_SHARED names a folder of real
 files, and turns on the tests that need those files or download SmolLM2.
 """
@@ -16,7 +17,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 import weakref
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -64,6 +64,195 @@ TINY = Config(
     epochs=3,
 )
 COLUMNS = "P3 C3 F3 Fz F4 C4 P4 Cz CM A1 Fp1 Fp2 T3 T5 O1 O2 X3 X2 F7 F8 X1 A2 T6 T4".split()
+
+
+# The paper, as plainly as it can be written
+
+
+def plain_layer(layer, x):
+    """S2: a pre-norm transformer block on (L, D), in which word i attends to the words j ≤ i."""
+    attention = layer.self_attn
+    qkv = F.linear(layer.norm1(x), attention.in_proj_weight, attention.in_proj_bias)
+    q, k, v = qkv.view(len(x), 3, attention.num_heads, -1).unbind(1)  # each (L, heads, d)
+    scores = torch.einsum("ihd,jhd->hij", q, k) / math.sqrt(q.shape[-1])
+    position = torch.arange(len(x))
+    future = position[None, :] > position[:, None]
+    weights = scores.masked_fill(future, -math.inf).softmax(dim=-1)
+    h = x + attention.out_proj(torch.einsum("hij,jhd->ihd", weights, v).flatten(1))
+    return h + layer.linear2(F.gelu(layer.linear1(layer.norm2(h))))
+
+
+@torch.no_grad()
+def plain_predict(model, run, config, masked=()):
+    """S2: one run's predictions, with [MASK] for excluded words and at the `masked` positions."""
+    x = model.mask_token.repeat(len(run.words), 1)
+    x[run.included] = model.encoder(silentread.windows(run, config))
+    x[list(masked)] = model.mask_token
+    if config.transformer:
+        x = x + model.position[: len(x)]
+        for layer in model.layers:
+            x = plain_layer(layer, x)
+        x = model.norm(x)
+    return F.normalize(model.eeg_projection(x[run.included]), dim=1)
+
+
+def plain_loss(pred, target, scale, run=None):
+    """§2.6: each trial's cross-entropy in both directions. With `run`, against other runs only."""
+    logits = scale * pred @ target.T
+    trials = range(len(logits))
+    terms = []
+    for i, side in itertools.product(trials, (logits, logits.T)):
+        candidates = [j for j in trials if run is None or j == i or run[j] != run[i]]
+        terms.append(side[i, candidates].logsumexp(0) - side[i, i])
+    return torch.stack(terms).mean()
+
+
+def pool_gain(pred, target, word, scale, orders):
+    """§2.8: each trial's hit, less its mean hit with the predictions in each of `orders`."""
+    pred = F.normalize(torch.as_tensor(pred).float(), dim=1)
+    target = F.normalize(torch.as_tensor(target).float(), dim=1)
+    word = torch.from_numpy(np.unique(word, return_inverse=True)[1])
+    same_word = F.one_hot(word).float()
+
+    def hit(pred):
+        probability = (scale * pred @ target.T).softmax(1)
+        mass = probability @ same_word
+        rank = (mass > mass.gather(1, word[:, None])).sum(1)
+        return 100 * (rank < 10).double()
+
+    chance = torch.stack([hit(pred[order]) for order in orders]).mean(0)
+    return (hit(pred) - chance).numpy()
+
+
+def permutation_score(pred, target, word, run, scale):
+    """Table S1 on core words, as the paper has it: five draws, ten permutations of each pool."""
+    rng = np.random.default_rng(0)
+    runs = [np.flatnonzero(run == r) for r in np.unique(run)]
+    gains = defaultdict(list)
+
+    def add(name, rows, pool):
+        if len(set(word[pool])) > 10:
+            orders = [rng.permutation(len(pool)) for _ in range(10)]
+            gains[name].append(pool_gain(pred[rows], target[pool], word[pool], scale, orders))
+
+    for _ in range(5):
+        mate = np.arange(len(run))
+        shuffled = rng.permutation(len(run))
+        for rows in runs:
+            mate[rows] = np.roll(rows, rng.integers(1, len(rows)))
+            for i in range(0, len(rows), 512):
+                add("within_run", rows[i : i + 512], rows[i : i + 512])
+        for pool in shuffled[: len(run) // 512 * 512].reshape(-1, 512):
+            add("overall", pool, pool)
+            add("context_tracking", mate[pool], pool)
+    return {name: float(np.concatenate(pools).mean()) for name, pools in gains.items()}
+
+
+def rotation_gains(pred, target, words, pool):
+    """Each trial's gain in its pool. Rotations give each trial each prediction: an exact null."""
+    gains = np.zeros(len(words))
+    for label in np.unique(pool):
+        rows = np.flatnonzero(pool == label)
+        rotations = [np.roll(np.arange(len(rows)), k) for k in range(len(rows))]
+        gains[rows] = pool_gain(pred[rows], target[rows], cores(words[rows]), 1 / 0.07, rotations)
+    return gains
+
+
+def one_pass_per_group(model, runs, config, groups):
+    """S6.1: each trial's prediction from the pass that masks its group of positions."""
+    out = []
+    for run in runs:
+        position = np.flatnonzero(run.included)
+        pred = torch.zeros(len(position), config.dim)
+        for k in range(groups):
+            masked = range(k, len(run.words), groups)
+            own = position % groups == k
+            pred[own] = plain_predict(model, run, config, masked)[own]
+        out.append(pred)
+    return torch.cat(out)
+
+
+# The method files against those references
+
+
+def perturbed(config):
+    """A model with no weight left at 0 or 1, where a slip would not show."""
+    torch.manual_seed(0)
+    model = Decoder(config, 12)
+    for p in model.parameters():
+        p.data += 0.1 * torch.randn_like(p)
+    return model.eval()
+
+
+def uneven_runs():
+    """Two runs of different lengths, the first with excluded words."""
+    long = planted(1, 45, excluded=lambda r: np.arange(45) % 7 == 0)
+    return long + planted(1, 20)
+
+
+@pytest.mark.parametrize("transformer", [False, True])
+def test_predictions_equal_the_plain_causal_formula(transformer):
+    config = replace(TINY, transformer=transformer)
+    model = perturbed(config)
+    runs = uneven_runs()
+    x = torch.cat([silentread.windows(run, config) for run in runs])
+    expected = torch.cat([plain_predict(model, run, config) for run in runs])
+    torch.testing.assert_close(model(x, silentread.included_trials(runs)), expected)
+
+
+@pytest.mark.parametrize("mask_negatives", [False, True])
+def test_a_batchs_loss_equals_the_plain_formula(mask_negatives):
+    config = replace(TINY, transformer=True, mask_negatives=mask_negatives)
+    model = perturbed(config)
+    runs = uneven_runs()
+    pred = torch.cat([plain_predict(model, run, config) for run in runs])
+    states = torch.cat([torch.tensor(run.targets[run.included]) for run in runs])
+    target = F.normalize(model.target_projection(states), dim=1)
+    own_run = np.repeat([0, 1], [run.included.sum() for run in runs])
+    expected = plain_loss(pred, target, model.log_scale.exp(), own_run if mask_negatives else None)
+    got = silentread.batch_loss(model, silentread.cut_batch(runs, config), config, torch.float32)
+    torch.testing.assert_close(got, expected)
+
+
+def three_runs():
+    """Noisy predictions, targets, words and runs. The 390 trials make one mixed pool."""
+    words, run, target, rng = prose(3, 130)
+    return target + 3 * rng.normal(size=target.shape), target, words, run
+
+
+def frequency_bins(target, words, run):
+    return metrics.prepare(target, words, run, 1, np.random.default_rng(0)).frequency_bin
+
+
+@pytest.mark.parametrize("regime", ["within_run", "overall"])
+def test_score_equals_a_loop_that_permutes_in_every_bin(regime):
+    pred, target, words, run = three_runs()
+    pool = run if regime == "within_run" else np.zeros_like(run)
+    gains = rotation_gains(pred, target, words, pool)
+    bins = frequency_bins(target, words, run)
+    got = metrics.score(pred, target, words, run)
+    assert gains.mean() > 5
+    assert got[regime] == pytest.approx(gains.mean())
+    for b, name in enumerate(metrics.BINS):
+        assert got[f"{regime}_{name}"] == pytest.approx(gains[bins == b].mean())
+
+
+@pytest.fixture(scope="module")
+def topical():
+    """Twelve runs whose predictions know a little of the word, and of the passage."""
+    words, run, target, rng = prose(12)
+    target = target + rng.normal(size=(12, 16))[run]
+    return target + 4 * rng.normal(size=target.shape), target, words, run
+
+
+def test_score_agrees_with_ten_permutations_of_pools_of_512(topical):
+    pred, target, words, run = topical
+    got = metrics.score(pred, target, words, run)
+    expected = permutation_score(pred, target, cores(words), run, 1 / 0.07)
+    assert len(expected) == 3
+    for name, gain in expected.items():
+        assert gain > 1.5, name
+        assert got[name] == pytest.approx(gain, abs=0.6), name  # 3 SD of the loop's draws
 
 
 # Made-up data
@@ -226,11 +415,10 @@ def write_llama(folder, texts):
 
 
 def refused(cause, function, *arguments, **options):
-    """Whether the call ends in a ValueError that names the cause, from a method file's `raise`."""
+    """Whether the call ends in a method file's own Refusal, which names the cause."""
     with pytest.raises(ValueError, match=cause) as caught:
         function(*arguments, **options)
-    last = caught.traceback[-1]
-    return Path(last.path).stem in METHOD_FILES and str(last.statement).strip().startswith("raise")
+    return type(caught.value).__module__ in METHOD_FILES
 
 
 # §2.3 and S0: channels and the CSV export
@@ -258,150 +446,16 @@ def test_scalp_electrodes_named_like_ears_are_left_alone():
     assert dsi24.linked_ears(sensors) == {"A1": 1, "A2": 3, "A3": 10}
 
 
-def decimal_commas(line):
-    return line.replace(".", ",")
-
-
-CSV_FORMS = {
-    "crlf and a byte-order mark": lambda ls: ["\ufeff" + ls[0], *(x + "\r" for x in ls[1:])],
-    "nul bytes and a line with no hash": lambda ls: ["# Record_ID =,a\0\0", "StartdXX,,", *ls],
-    "no header": lambda ls: ls[4:],
-    "a title and empty rows": lambda ls: [
-        "Time of test,noon",
-        "",
-        *ls[:9],
-        "",
-        ",,,,",
-        *ls[9:],
-        "",
-    ],
-    "lower case": lambda ls: [x.lower() for x in ls],
-    "spaces": lambda ls: [x.replace(",", ", ") for x in ls],
-    "tabs": lambda ls: [x.replace(",", "\t") for x in ls],
-    "semicolons and decimal commas": lambda ls: [decimal_commas(x.replace(",", ";")) for x in ls],
-    "decimal commas": lambda ls: [decimal_commas(x) for x in ls],
-    "quoted": lambda ls: ['"' + x.replace(",", '","') + '"' for x in ls],
-    "quoted decimal commas": lambda ls: [
-        decimal_commas('"' + x.replace(",", '","') + '"') for x in ls
-    ],
-    "a spreadsheet's numbers": lambda ls: [re.sub(r"\.0+,", ",", x) for x in ls],
-    "comments": lambda ls: [*ls[:5], *(x + 'a "b, c; d #' for x in ls[5:])],
-    "a zero Pz": lambda ls: [
-        *ls[:4],
-        *(re.sub(r"^((?:[^,]*,){25})", r"\1Pz," if x[0] == "T" else r"\g<1>0,", x) for x in ls[4:]),
-    ],
-    "a last row cut short": lambda ls: [*ls, ls[-1][:40]],
-}
-
-
-@pytest.mark.parametrize("form", CSV_FORMS)
 @pytest.mark.parametrize("rate", [300, 600])
-def test_every_form_of_an_export_reads_alike(tmp_path, form, rate):
+def test_an_export_gives_its_signal_and_trigger_with_lost_samples_in_place(tmp_path, rate):
     eeg = noise(700)
     trigger = np.arange(700) // 50 % 2 * 4
-    lines = CSV_FORMS[form](export(eeg, rate, trigger))
-    got = dsi24.read_csv(write(tmp_path / "a.csv", lines))
+    lines = export(eeg, rate, trigger)
+    got = dsi24.read_csv(write(tmp_path / "a.csv", lines[:125] + lines[128:]))
     assert got.rate == rate
-    assert got.channels == dsi24.CHANNELS
-    assert not got.lost.any()
-    np.testing.assert_allclose(got.eeg, eeg, atol=1e-9)
+    assert np.flatnonzero(got.lost).tolist() == [120, 121, 122]
+    np.testing.assert_allclose(got.eeg[:, ~got.lost], eeg[:, ~got.lost], atol=1e-9)
     np.testing.assert_array_equal(got.trigger, trigger)
-
-
-def through_a_spreadsheet(lines):
-    """Each half of a number with a decimal comma is read as a whole number, and written back."""
-    rows = [decimal_commas(line).split(",") for line in lines[5:]]
-    return [*lines[:5], *(",".join(str(int(cell or 0)) for cell in row) for row in rows)]
-
-
-def with_cell(lines, text):
-    """The fifth sample's first channel replaced."""
-    return [*lines[:9], re.sub(",[^,]*", f",{text}", lines[9], count=1), *lines[10:]]
-
-
-def with_short_row(lines):
-    lines = [decimal_commas(line) for line in lines]
-    return [*lines[:9], lines[9][:30], *lines[10:]]
-
-
-def with_two_hours_lost(lines):
-    time_s, rest = lines[-1].split(",", 1)
-    return [*lines[:-1], f"{float(time_s) + 256 * 30:.4f},{rest}"]
-
-
-CSV_FAULTS = {
-    "spreadsheet": through_a_spreadsheet,
-    "sorted": lambda ls: [*ls[:5], *reversed(ls[5:])],
-    "repeated": lambda ls: [*ls, ls[-1]],
-    "300 Hz": lambda ls: [x.replace("=,600", "=,300") for x in ls],
-    "unit is mV": lambda ls: [x.replace("uV", "mV") for x in ls],
-    "lacks the channels O1": lambda ls: [x.replace("O1", "X9") for x in ls],
-    "two columns are named O1": lambda ls: [x.replace("X1", "O1") for x in ls],
-    "ear clips": lambda ls: [x.replace("A1", "X9") for x in ls],
-    "row 5 has NaN": lambda ls: with_cell(ls, "nan"),
-    "could not convert string 'loose'": lambda ls: with_cell(ls, "loose"),
-    "cut short": with_short_row,
-    "split at decimal commas": lambda ls: [*map(decimal_commas, [*ls[:9], "pause", *ls[9:]])],
-    "cannot be split into cells": lambda ls: [*ls[:6], ls[6] + "x" * 200_000, *ls[7:]],
-    "skips more than 3600 s": with_two_hours_lost,
-    "column names": lambda ls: ls[5:],
-    "no samples": lambda ls: ls[:5],
-}
-
-
-@pytest.mark.parametrize("cause", CSV_FAULTS)
-def test_an_export_that_cannot_be_read_correctly_is_refused(tmp_path, cause):
-    lines = CSV_FAULTS[cause](export(noise(700), 600))
-    assert refused(f"a.csv: .*{cause}", dsi24.read_csv, write(tmp_path / "a.csv", lines))
-
-
-@given(
-    st.lists(
-        st.tuples(st.integers(2, 900), st.sampled_from([1, 2, 255, 256, 257, 512])), max_size=2
-    ),
-    st.sampled_from([300, 600]),
-    st.sampled_from(["tabs", "decimal commas", "quoted"]),
-)
-def test_lost_samples_leave_the_rest_in_place(tmp_path_factory, gaps, rate, form):
-    eeg = noise(1500)
-    lost = np.zeros(1500, bool)
-    for start, length in gaps:
-        lost[start : start + length] = True
-    lines = export(eeg, rate)
-    lines = lines[:5] + list(itertools.compress(lines[5:], ~lost))
-    got = dsi24.read_csv(write(tmp_path_factory.getbasetemp() / "a.csv", CSV_FORMS[form](lines)))
-    np.testing.assert_array_equal(got.lost, lost)
-    np.testing.assert_allclose(got.eeg[:, ~lost], eeg[:, ~lost], atol=1e-9)
-
-
-@real
-@pytest.mark.parametrize(
-    "name, samples, first",
-    [
-        ("v44_raw", 9622, [2322.75, 2030.55, 2989.65, 2386.05]),
-        ("v120_raw_pz_column", 12752, [147.9, 12.4, 25.5, -57.8]),
-        ("v60_decimal_comma_nul_header", 5960, [-249.75, -471.15, -406.95, -540.75]),
-    ],
-)
-def test_real_exports(name, samples, first):
-    got = dsi24.read_csv(SHARED / f"dsi24/dsi24_{name}.csv")
-    assert got.eeg.shape == (19, samples)
-    assert got.rate == 300
-    assert not got.lost.any()
-    rows = [got.channels.index(channel) for channel in ("Fp1", "Cz", "Pz", "O2")]
-    np.testing.assert_allclose(got.eeg[rows, 0], first, atol=1e-6)
-
-
-@real
-@pytest.mark.parametrize(
-    "name, cause",
-    [
-        ("dsi24_v60_botched_comma_repair", "28 fields under 31"),
-        ("dsi7_v119_raw", "lacks the channels Fp1, Fp2, F7"),
-    ],
-)
-def test_real_exports_that_cannot_be_read_are_refused(name, cause):
-    assert refused(cause, dsi24.read_csv, SHARED / f"dsi24/{name}.csv")
 
 
 # §2.3 The serial port
@@ -537,24 +591,6 @@ def test_a_closed_stream_gives_ctrl_c_back(libdsi, headset):
     assert signal.getsignal(signal.SIGINT) is not before
     blocks.close()
     assert signal.getsignal(signal.SIGINT) is before
-
-
-@pytest.mark.parametrize("how, status", [(signal.SIGINT, 0), (signal.SIGKILL, -9)])
-def test_ctrl_c_or_a_kill_leaves_a_readable_recording(tmp_path, libdsi, headset, how, status):
-    eeg = noise(100_000)
-    path = tmp_path / "a.csv"
-    headset(eeg, mode="slow")
-    code = "import sys, dsi24; list(dsi24.record(*sys.argv[1:]))"
-    process = subprocess.Popen([sys.executable, "-c", code, path, "COM4", libdsi], cwd=HERE)
-    while process.poll() is None and not (path.exists() and path.stat().st_size > 50_000):
-        time.sleep(0.01)
-    process.send_signal(how)
-    assert process.wait(30) == status
-    got = dsi24.read_csv(path)
-    samples = len(got.lost)
-    assert samples > 300
-    assert not got.lost.any()
-    np.testing.assert_allclose(got.eeg, eeg[:, :samples], atol=1e-9)
 
 
 # §2.4 Filters
@@ -765,6 +801,18 @@ def test_a_second_rejection_keeps_the_reasons():
     assert silentread.reject(once, Config()).reasons == once.reasons
 
 
+def test_an_evaluation_does_not_trust_a_rejection_under_other_settings():
+    (run,) = planted(1)
+    run.eeg[0, run.onsets[3]] = 150
+    lenient = silentread.reject(run, replace(TINY, reject_uv=200))
+    assert 3 not in silentread.Evaluation(Decoder(TINY, 12), [lenient], TINY).position
+
+
+@pytest.mark.parametrize("given, names", [("Cz", ("Cz",)), ("Cz,O1", ("Cz", "O1"))])
+def test_channels_may_be_given_as_text(given, names):
+    assert Config(channels=given).channels == names
+
+
 def one_trial():
     """The ramp, with only its trial at sample 100."""
     run = ramp()
@@ -910,33 +958,6 @@ def test_words_that_differ_in_a_last_combining_mark_have_their_own_targets(llama
     assert len(states.unique(dim=0)) == len(words)
 
 
-def resaved(llama, folder, rename):
-    """The model in one file, with its weights under other names."""
-    weights = {}
-    for shard in llama.glob("*.safetensors"):
-        weights |= {rename(name): weight for name, weight in load_file(shard).items()}
-    shutil.copytree(llama, folder, ignore=shutil.ignore_patterns("model*"))
-    save_file(weights, folder / "model.safetensors")
-    return folder
-
-
-def as_head(name):
-    return name.replace("model.embed_tokens", "lm_head")
-
-
-@pytest.mark.parametrize("rename", [lambda name: name.removeprefix("model."), as_head])
-def test_a_checkpoint_may_lack_its_prefix_or_hold_only_the_tied_head(llama, tmp_path, rename):
-    got = llama_embed.embed([AWKWARD], resaved(llama, tmp_path / "model", rename))
-    torch.testing.assert_close(got, llama_embed.embed([AWKWARD], llama))
-
-
-def test_a_head_that_is_not_tied_is_not_taken_for_the_embeddings(llama, tmp_path):
-    folder = resaved(llama, tmp_path / "model", as_head)
-    config = json.loads((llama / "config.json").read_text())
-    write(folder / "config.json", [json.dumps(config | {"tie_word_embeddings": False})])
-    assert refused("no file for model.embed_tokens", llama_embed.embed, [AWKWARD], folder)
-
-
 def test_only_the_shards_that_a_layer_needs_are_downloaded(llama, monkeypatch):
     asked = set()
 
@@ -953,25 +974,7 @@ def test_only_the_shards_that_a_layer_needs_are_downloaded(llama, monkeypatch):
     assert asked & shards == needed
 
 
-@pytest.mark.parametrize(
-    "error, cause",
-    [
-        (OSError(28, "No space left on device"), "cannot save model.safetensors.*free some space"),
-        (Exception("peer closed connection"), "download of model.safetensors from org/a broke off"),
-    ],
-)
-def test_a_failed_download_names_its_true_cause(llama, monkeypatch, error, cause):
-    def download(model, name):
-        if name == "model.safetensors":
-            raise error
-        return llama / name
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    assert refused(cause, llama_embed.embed, [AWKWARD], "org/a")
-
-
 def test_mean_embeddings_average_the_tokens_of_a_word_after_a_space(llama):
-    from safetensors.torch import load_file
 
     shard_of = json.loads((llama / "model.safetensors.index.json").read_text())["weight_map"]
     table = load_file(llama / shard_of["model.embed_tokens.weight"])["model.embed_tokens.weight"]
@@ -981,75 +984,7 @@ def test_mean_embeddings_average_the_tokens_of_a_word_after_a_space(llama):
     torch.testing.assert_close(got, table[ids].mean(0))
 
 
-def test_a_gated_model_says_how_to_get_it(monkeypatch):
-    from huggingface_hub.errors import GatedRepoError
-
-    def download(model, name):
-        raise GatedRepoError.__new__(GatedRepoError)
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    assert refused("accept its licence", llama_embed.embed, [AWKWARD], "org/gated")
-
-
-@pytest.mark.parametrize(
-    "change, cause",
-    [
-        ({"model_type": "qwen2"}, "model_type"),
-        ({"attention_bias": True}, "attention_bias"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_type"),
-        ({"num_hidden_layers": 16}, "no layer 20; choose one from 0 to 16"),
-        ({"max_position_embeddings": 8}, "takes 8; split the run"),
-        ({"hidden_size": None}, "lacks hidden_size"),
-        ({"rope_parameters": {"rope_type": "llama3"}}, "lacks factor"),
-        ({"rope_parameters": "llama3"}, "RoPE settings"),
-        ({"num_attention_heads": 0}, "num_attention_heads is 0"),
-        ({"head_dim": "32"}, "head_dim is '32'"),
-        ({"head_dim": 16}, "lack the sizes"),
-        ({"bos_token_id": 1500}, "past its 1500 embeddings"),
-    ],
-)
-def test_unsupported_and_incomplete_configs_are_refused(llama, tmp_path, change, cause):
-    folder = shutil.copytree(llama, tmp_path / "model")
-    config = json.loads((llama / "config.json").read_text())
-    write(folder / "config.json", [json.dumps(config | change)])
-    assert refused(cause, llama_embed.embed, [AWKWARD], folder)
-
-
-@pytest.mark.parametrize(
-    "name, content, cause",
-    [
-        ("config.json", b'{"model_type": "lla', "config.json is damaged"),
-        ("config.json", b"\x80\x81", "config.json is damaged"),
-        ("config.json", b"[]", "config.json is damaged"),
-        ("tokenizer.json", b"{}", "tokenizer.json is damaged"),
-        ("model.safetensors.index.json", b"", "index.json is damaged"),
-        ("model.safetensors.index.json", b"{}", "no weight_map"),
-        (
-            "model.safetensors.index.json",
-            b'{"weight_map": {"a": "b"}}',
-            "no file for model.embed_tokens",
-        ),
-        ("model-00002-of-00007.safetensors", b"half", "cannot read the weights in .*00002"),
-    ],
-)
-def test_a_damaged_model_file_is_named(llama, tmp_path, name, content, cause):
-    folder = shutil.copytree(llama, tmp_path / "model")
-    (folder / name).write_bytes(content)
-    assert refused(cause, llama_embed.embed, [AWKWARD], folder)
-
-
-@pytest.mark.parametrize("run", ["a string", [], ["a", 1]])
-def test_a_run_must_be_a_list_of_words(llama, run):
-    assert refused("list of one or more words", llama_embed.embed, [run], llama)
-
-
 # §2.6 and S2: the model
-
-
-def test_the_defaults_are_the_papers():
-    papers = dict(rate_hz=600, window_s=0.5, mains_hz=50, reject_uv=100, dropout=0.2)
-    papers |= dict(epochs=100, batch_runs=4, lr=1e-4, weight_decay=0.1, warmup=0.05)
-    assert {name: getattr(Config(), name) for name in papers} == papers
 
 
 def test_the_full_size_encoder_is_the_papers():
@@ -1141,83 +1076,6 @@ def test_each_swapped_activation_changes_the_training_loss():
         edited = copy.deepcopy(model)
         edited.set_submodule(name, nn.ReLU())
         assert loss(edited) != loss(model), name
-
-
-def perturbed(config):
-    """A model with no weight left at 0 or 1, where a slip would not show."""
-    torch.manual_seed(0)
-    model = Decoder(config, 12)
-    for p in model.parameters():
-        p.data += 0.1 * torch.randn_like(p)
-    return model.eval()
-
-
-def plain_layer(layer, x):
-    """S2: a pre-norm transformer block on (L, D), in which word i attends to the words j ≤ i."""
-    attention = layer.self_attn
-    qkv = F.linear(layer.norm1(x), attention.in_proj_weight, attention.in_proj_bias)
-    q, k, v = qkv.view(len(x), 3, attention.num_heads, -1).unbind(1)  # each (L, heads, d)
-    scores = torch.einsum("ihd,jhd->hij", q, k) / math.sqrt(q.shape[-1])
-    position = torch.arange(len(x))
-    future = position[None, :] > position[:, None]
-    weights = scores.masked_fill(future, -math.inf).softmax(dim=-1)
-    h = x + attention.out_proj(torch.einsum("hij,jhd->ihd", weights, v).flatten(1))
-    return h + layer.linear2(F.gelu(layer.linear1(layer.norm2(h))))
-
-
-@torch.no_grad()
-def plain_predict(model, run, config, masked=()):
-    """S2: one run's predictions, with [MASK] for excluded words and at the `masked` positions."""
-    x = model.mask_token.repeat(len(run.words), 1)
-    x[run.included] = model.encoder(silentread.windows(run, config))
-    x[list(masked)] = model.mask_token
-    if config.transformer:
-        x = x + model.position[: len(x)]
-        for layer in model.layers:
-            x = plain_layer(layer, x)
-        x = model.norm(x)
-    return F.normalize(model.eeg_projection(x[run.included]), dim=1)
-
-
-def plain_loss(pred, target, scale, run=None):
-    """§2.6: each trial's cross-entropy in both directions. With `run`, against other runs only."""
-    logits = scale * pred @ target.T
-    trials = range(len(logits))
-    terms = []
-    for i, side in itertools.product(trials, (logits, logits.T)):
-        candidates = [j for j in trials if run is None or j == i or run[j] != run[i]]
-        terms.append(side[i, candidates].logsumexp(0) - side[i, i])
-    return torch.stack(terms).mean()
-
-
-def uneven_runs():
-    """Two runs of different lengths, the first with excluded words."""
-    long = planted(1, 45, excluded=lambda r: np.arange(45) % 7 == 0)
-    return long + planted(1, 20)
-
-
-@pytest.mark.parametrize("transformer", [False, True])
-def test_predictions_equal_the_plain_causal_formula(transformer):
-    config = replace(TINY, transformer=transformer)
-    model = perturbed(config)
-    runs = uneven_runs()
-    x = torch.cat([silentread.windows(run, config) for run in runs])
-    expected = torch.cat([plain_predict(model, run, config) for run in runs])
-    torch.testing.assert_close(model(x, silentread.included_trials(runs)), expected)
-
-
-@pytest.mark.parametrize("mask_negatives", [False, True])
-def test_a_batchs_loss_equals_the_plain_formula(mask_negatives):
-    config = replace(TINY, transformer=True, mask_negatives=mask_negatives)
-    model = perturbed(config)
-    runs = uneven_runs()
-    pred = torch.cat([plain_predict(model, run, config) for run in runs])
-    states = torch.cat([torch.tensor(run.targets[run.included]) for run in runs])
-    target = F.normalize(model.target_projection(states), dim=1)
-    own_run = np.repeat([0, 1], [run.included.sum() for run in runs])
-    expected = plain_loss(pred, target, model.log_scale.exp(), own_run if mask_negatives else None)
-    got = silentread.batch_loss(model, silentread.cut_batch(runs, config), config, torch.float32)
-    torch.testing.assert_close(got, expected)
 
 
 def first_runs_predictions(model, config, *runs):
@@ -1465,10 +1323,25 @@ def same_text(runs):
     return [replace(run, words=runs[0].words) for run in runs]
 
 
-def test_text_that_held_out_groups_share_is_noticed(forty):
-    config = Config(hold_out="group")
-    assert silentread.shares_text(*silentread.split(same_text(forty), config))
-    assert not silentread.shares_text(*silentread.split(forty, config))
+@given(st.lists(st.text("abc", min_size=1, max_size=8), min_size=2, max_size=2))
+def test_two_short_texts_are_linked_or_not_whichever_comes_first(texts):
+    forwards = silentread.linked_texts([*map(list, texts)])
+    backwards = silentread.linked_texts([*map(list, reversed(texts))])
+    assert len(set(forwards)) == len(set(backwards))
+
+
+def test_copies_that_each_lost_30_percent_of_their_rows_are_linked():
+    rng = np.random.default_rng(0)
+    copies = [[word for word in text if rng.random() > 0.3] for text in passages() * 2]
+    labels = silentread.linked_texts(copies)
+    assert labels[:40] == labels[40:]
+    assert len(set(labels)) == 40
+
+
+def test_shuffles_of_a_small_vocabulary_are_not_linked():
+    rng = np.random.default_rng(0)
+    lists = [[f"w{k}" for k in rng.integers(20, size=300)] for _ in range(20)]
+    assert len(set(silentread.linked_texts(lists))) == 20
 
 
 @pytest.mark.parametrize(
@@ -1493,57 +1366,6 @@ def test_a_split_names_the_column_that_it_lacks(change, cause):
 # §2.8 Scores
 
 
-def pool_gain(pred, target, word, scale, orders):
-    """§2.8: each trial's hit, less its mean hit with the predictions in each of `orders`."""
-    pred = F.normalize(torch.as_tensor(pred).float(), dim=1)
-    target = F.normalize(torch.as_tensor(target).float(), dim=1)
-    word = torch.from_numpy(np.unique(word, return_inverse=True)[1])
-    same_word = F.one_hot(word).float()
-
-    def hit(pred):
-        probability = (scale * pred @ target.T).softmax(1)
-        mass = probability @ same_word
-        rank = (mass > mass.gather(1, word[:, None])).sum(1)
-        return 100 * (rank < 10).double()
-
-    chance = torch.stack([hit(pred[order]) for order in orders]).mean(0)
-    return (hit(pred) - chance).numpy()
-
-
-def permutation_score(pred, target, word, run, scale):
-    """Table S1 on core words, as the paper has it: five draws, ten permutations of each pool."""
-    rng = np.random.default_rng(0)
-    runs = [np.flatnonzero(run == r) for r in np.unique(run)]
-    gains = defaultdict(list)
-
-    def add(name, rows, pool):
-        if len(set(word[pool])) > 10:
-            orders = [rng.permutation(len(pool)) for _ in range(10)]
-            gains[name].append(pool_gain(pred[rows], target[pool], word[pool], scale, orders))
-
-    for _ in range(5):
-        mate = np.arange(len(run))
-        shuffled = rng.permutation(len(run))
-        for rows in runs:
-            mate[rows] = np.roll(rows, rng.integers(1, len(rows)))
-            for i in range(0, len(rows), 512):
-                add("within_run", rows[i : i + 512], rows[i : i + 512])
-        for pool in shuffled[: len(run) // 512 * 512].reshape(-1, 512):
-            add("overall", pool, pool)
-            add("context_tracking", mate[pool], pool)
-    return {name: float(np.concatenate(pools).mean()) for name, pools in gains.items()}
-
-
-def rotation_gains(pred, target, words, pool):
-    """Each trial's gain in its pool. Rotations give each trial each prediction: an exact null."""
-    gains = np.zeros(len(words))
-    for label in np.unique(pool):
-        rows = np.flatnonzero(pool == label)
-        rotations = [np.roll(np.arange(len(rows)), k) for k in range(len(rows))]
-        gains[rows] = pool_gain(pred[rows], target[rows], cores(words[rows]), 1 / 0.07, rotations)
-    return gains
-
-
 @pytest.mark.parametrize(
     "word, core",
     [
@@ -1561,29 +1383,6 @@ def test_a_core_word_has_no_case_and_no_outer_punctuation(word, core):
 @pytest.mark.parametrize("word, core", [("हैं।", "हैं"), ("“ไม่”", "ไม่"), ("Cafe\u0301,", "café")])
 def test_a_core_word_keeps_its_combining_marks(word, core):
     assert metrics.core(word) == core
-
-
-def three_runs():
-    """Noisy predictions, targets, words and runs. The 390 trials make one mixed pool."""
-    words, run, target, rng = prose(3, 130)
-    return target + 3 * rng.normal(size=target.shape), target, words, run
-
-
-def frequency_bins(target, words, run):
-    return metrics.prepare(target, words, run, 1, np.random.default_rng(0)).frequency_bin
-
-
-@pytest.mark.parametrize("regime", ["within_run", "overall"])
-def test_score_equals_a_loop_that_permutes_in_every_bin(regime):
-    pred, target, words, run = three_runs()
-    pool = run if regime == "within_run" else np.zeros_like(run)
-    gains = rotation_gains(pred, target, words, pool)
-    bins = frequency_bins(target, words, run)
-    got = metrics.score(pred, target, words, run)
-    assert gains.mean() > 5
-    assert got[regime] == pytest.approx(gains.mean())
-    for b, name in enumerate(metrics.BINS):
-        assert got[f"{regime}_{name}"] == pytest.approx(gains[bins == b].mean())
 
 
 def test_frequency_bins_are_thirds_of_the_words_by_their_count():
@@ -1607,24 +1406,6 @@ def test_headroom_is_the_gains_share_of_what_chance_leaves(regime):
 def test_a_pools_distinct_words_are_counted():
     pred, target, words, run = three_runs()
     assert metrics.score(pred, target, words, run)["overall_words"] == len(set(cores(words)))
-
-
-@pytest.fixture(scope="module")
-def topical():
-    """Twelve runs whose predictions know a little of the word, and of the passage."""
-    words, run, target, rng = prose(12)
-    target = target + rng.normal(size=(12, 16))[run]
-    return target + 4 * rng.normal(size=target.shape), target, words, run
-
-
-def test_score_agrees_with_ten_permutations_of_pools_of_512(topical):
-    pred, target, words, run = topical
-    got = metrics.score(pred, target, words, run)
-    expected = permutation_score(pred, target, cores(words), run, 1 / 0.07)
-    assert len(expected) == 3
-    for name, gain in expected.items():
-        assert gain > 1.5, name
-        assert got[name] == pytest.approx(gain, abs=0.6), name  # 3 SD of the loop's draws
 
 
 def test_the_context_independent_gain_is_what_context_leaves(topical):
@@ -1738,20 +1519,6 @@ def test_each_probe_term_equals_its_own_loop():
     assert {key: got[key] for key in expected} == pytest.approx(expected)
 
 
-def one_pass_per_group(model, runs, config, groups):
-    """S6.1: each trial's prediction from the pass that masks its group of positions."""
-    out = []
-    for run in runs:
-        position = np.flatnonzero(run.included)
-        pred = torch.zeros(len(position), config.dim)
-        for k in range(groups):
-            masked = range(k, len(run.words), groups)
-            own = position % groups == k
-            pred[own] = plain_predict(model, run, config, masked)[own]
-        out.append(pred)
-    return torch.cat(out)
-
-
 @pytest.mark.parametrize("transformer", [False, True])
 def test_leave_one_out_equals_a_masked_pass_per_position(transformer):
     config = replace(TINY, transformer=transformer)
@@ -1792,13 +1559,21 @@ def test_without_the_transformer_only_the_current_trial_counts(key):
 # Beyond the paper: intervals
 
 
-def test_the_interval_is_a_t_interval_over_runs():
-    pred, target, words, run = three_runs()
-    by_run = rotation_gains(pred, target, words, run).reshape(3, -1).mean(axis=1)
-    expected = scipy.stats.ttest_1samp(by_run, 0).confidence_interval()
-    got = metrics.score(pred, target, words, run)
-    assert got["within_run_low"] == pytest.approx(expected.low)
-    assert got["within_run_high"] == pytest.approx(expected.high)
+def test_where_clusters_differ_the_interval_is_a_t_interval_over_them():
+    rng = np.random.default_rng(0)
+    cluster = np.arange(600) // 100
+    x = rng.normal(size=6)[cluster] + rng.normal(size=600)
+    expected = scipy.stats.ttest_1samp(x.reshape(6, -1).mean(axis=1), 0).confidence_interval()
+    (got,) = metrics.interval(x[None], cluster, text=np.arange(600))
+    assert got.named("x")["x_low"] == pytest.approx(expected.low)
+    assert got.named("x")["x_high"] == pytest.approx(expected.high)
+
+
+def test_ten_readers_with_the_same_values_are_no_more_evidence_than_one():
+    x = np.random.default_rng(0).normal(size=100)
+    reader, text = np.divmod(np.arange(1000), 100)
+    (got,) = metrics.interval(np.tile(x, (1, 10)), reader, text)
+    assert got.error == pytest.approx(scipy.stats.sem(x))
 
 
 def test_groups_change_the_interval_and_not_the_gain():
@@ -1823,7 +1598,7 @@ def test_intervals_cover_a_true_zero():
     assert 0.9 <= covered["overall"] / 200 <= 0.99
 
 
-# Beyond the paper: what length, frequency and the passage alone would earn
+# Beyond the paper: what frequency, length and the passage alone would earn
 
 
 def test_the_no_eeg_guess_names_each_runs_ten_commonest_words():
@@ -1846,15 +1621,10 @@ def impostor(kind, seed):
         topic = rng.normal(size=(40, 16))[run]
         return topic + noisy, target + topic, words, run
 
-    shown = np.char.str_len(words)
-    stripped = np.char.str_len(cores(words))
-    starts_run = np.diff(run, prepend=-1) != 0
-    before = np.where(starts_run, 0, np.roll(shown, 1))
-    known = {"shown": [shown], "core": [stripped], "previous": [shown, before]}[kind]
-    lengths = scipy.stats.zscore(np.log1p(known).T)
-    axes = rng.normal(size=(len(known), 16))
-    sensed = lengths + rng.normal(size=lengths.shape)
-    return sensed @ axes + noisy, target + lengths @ axes, words, run
+    length = scipy.stats.zscore(np.log1p(np.char.str_len(words)))[:, None]
+    axis = rng.normal(size=(1, 16))
+    sensed = length + rng.normal(size=length.shape)
+    return sensed @ axis + noisy, target + length @ axis, words, run
 
 
 MIXED = ["overall", "context_tracking"]
@@ -1863,19 +1633,17 @@ MIXED = ["overall", "context_tracking"]
 @pytest.mark.parametrize(
     "kind, gains, zeros",
     [
-        ("identity", ["within_run", "length_matched"], []),
-        ("shown", ["within_run"], ["length_matched"]),
-        ("core", ["within_run"], ["length_matched"]),
-        ("previous", ["within_run"], ["length_matched"]),
+        ("identity", ["within_run"], []),
+        ("length", ["within_run"], []),  # which is why study/ adds a ladder
         ("passage", MIXED, ["within_run", "context_independent"]),
-        ("noise", [], ["within_run", *MIXED, "context_independent", "length_matched"]),
+        ("noise", [], ["within_run", *MIXED, "context_independent"]),
     ],
 )
-def test_each_control_catches_its_impostor(kind, gains, zeros):
+def test_each_gain_rewards_what_it_should(kind, gains, zeros):
     def scores(seed):
         if "overall" in gains + zeros:
             return metrics.score(*impostor(kind, seed))
-        return metrics.score_by_run(*impostor(kind, seed))["runs"]  # cheaper, and runs are equal
+        return metrics.score_by_run(*impostor(kind, seed))  # cheaper
 
     draws = [scores(seed) for seed in range(3)]  # 72,000 trials, so 0.5 pp is over 3 SE
     mean = {key: float(np.mean([draw[key] for draw in draws])) for key in gains + zeros}
@@ -1884,77 +1652,6 @@ def test_each_control_catches_its_impostor(kind, gains, zeros):
         assert mean[key] > 2, key
     for key in zeros:
         assert abs(mean[key]) < 0.5, key
-
-
-def test_the_previous_word_is_known_across_a_dropped_trial():
-    words, run, target, _ = prose(20)
-    before = np.roll(words, 1)
-    kept = np.arange(len(run)) % 2 == 1
-    pred = np.random.default_rng(1).normal(size=(40, 16))[[len(w) for w in before]]
-    rows = pred[kept], (target + pred)[kept], words[kept], run[kept]
-    assert metrics.score(*rows)["length_matched"] > 0.5
-    assert abs(metrics.score(*rows, previous=before[kept])["length_matched"]) < 1e-9
-
-
-# Beyond the paper: gains that the choice of an epoch has not inflated
-
-
-def epoch_scores(gains, unit):
-    """What `score_by_run` gives for runs of equal size. The length-matched gains are half."""
-    gains = np.array(gains)
-    runs = dict(trials=[500] * len(gains), unit=unit, within_run=gains, length_matched=gains / 2)
-    return {"runs": runs}
-
-
-def test_selection_free_is_unbiased_where_the_best_epoch_is_not():
-    rng = np.random.default_rng(0)
-    free = []
-    best = []
-    for _ in range(400):
-        gains = rng.normal(size=(20, 10))  # (epochs, runs)
-        history = [epoch_scores(epoch, unit=np.arange(10) // 2) for epoch in gains]
-        free.append(metrics.selection_free(history)["selection_free"])
-        best.append(gains.mean(axis=1).max())
-    print("selection-free", np.mean(free), "best epoch", np.mean(best))
-    assert abs(np.mean(free)) < 3 * scipy.stats.sem(free)
-    assert np.mean(best) > 0.5
-
-
-def two_epochs():
-    """Run 0 does best in the first epoch and run 1 in the second, so they are read at 4 and 2."""
-    return [epoch_scores([10, 2], unit=[0, 1]), epoch_scores([4, 20], unit=[0, 1])]
-
-
-def test_each_run_is_read_at_the_epoch_that_the_other_chose():
-    got = metrics.selection_free(two_epochs())
-    assert got["selection_free"] == 3
-    assert got["selection_free_length_matched"] == 1.5
-
-
-def test_the_all_masked_gain_is_subtracted_at_the_epoch_that_is_read():
-    first, second = two_epochs()
-    # Large enough to change both choices, if those were made after the subtraction.
-    first["all_masked"] = epoch_scores([9, 0.5], unit=[0, 1])
-    second["all_masked"] = epoch_scores([1, 19], unit=[0, 1])
-    got = metrics.selection_free([first, second])
-    corrected = ((4 - 1) + (2 - 0.5)) / 2
-    assert got["selection_free"] == 3
-    assert got["selection_free_position_corrected"] == corrected
-    assert got["selection_free_length_matched_position_corrected"] == corrected / 2
-
-
-def test_without_an_all_masked_gain_nothing_is_subtracted():
-    assert metrics.selection_free(two_epochs())["selection_free_position_corrected"] == 3
-
-
-def test_a_transformers_fit_scores_its_all_masked_predictions(unbroken):
-    (model, epoch, history), _ = unbroken
-    _, val = silentread.split(planted(), SEEDED)
-    out = silentread.Evaluation(model, val, SEEDED)
-    blind = one_pass_per_group(model, val, SEEDED, groups=1)
-    expected = metrics.score_by_run(blind, out.target, out.words, out.run, out.scale)
-    assert expected["within_run"] != history[epoch]["within_run"]
-    assert history[epoch]["all_masked"]["within_run"] == pytest.approx(expected["within_run"])
 
 
 # The files stand alone

@@ -9,7 +9,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from study import store  # noqa: F401  It notes the source files as they are now.
+from study import store  # it notes the source files as they are now.
 
 if TYPE_CHECKING:
     from silentread import Run
@@ -21,14 +21,14 @@ def load(place: str | Path, preset: str = "quick", **options: Any) -> list[Run]:
     from study.decoders.jobs import make_job
 
     job = make_job(place, preset, **options)
-    return job.data.runs(job.config)
+    return job.data.study(job.config).runs
 
 
 def fit(data: str | Path, out: str | Path, preset: str | None = None, **options: Any) -> Any:
     """Train and score one decoder in the folder `out`. Returns the dict that result.json holds."""
-    from study.decoders import pooling
+    from study.decoders.fit import command
 
-    result, _ = pooling.fit(data, Path(out), preset=preset, **options)
+    result, _ = command(data, Path(out), preset=preset, **options)
     return result.as_json()
 
 
@@ -60,12 +60,15 @@ def audit(
     """
     from study.evidence import audit, predictions
 
-    given = predictions.Predictions(pred, target, words, run, group, scale, **more)
-    return audit.audit(given.checked()).as_json()
+    given = dict(pred=pred, target=target, words=words, run=run, group=group, scale=scale, **more)
+    return store.plain(audit.audit(predictions.from_arrays(given)))
 
 
 def analyse(data: str | Path, out: str | Path, **options: Any) -> Any:
     """Cross-validate the linear decoder, and report in `out`. Returns what analysis.json holds."""
-    from study import analysis
+    from study.decoders import crossval
+    from study.report import answer
 
-    return analysis.analyse(data, Path(out), **options).as_json()
+    analysis = crossval.analyse(data, Path(out), **options)
+    answer.write(analysis, Path(out))
+    return analysis.as_json()

@@ -29,10 +29,10 @@ ALLOCATOR = ":".join(
 NO_SPINNING = "OPENBLAS_THREAD_TIMEOUT", "4"
 
 
-# Flags that several commands have. One that is not given is left out of the options.
+# Flags. One that is not given is left out of the options.
 
 
-def add_reading_flags(parser: Parser, cache: bool = True) -> None:
+def add_reading_flags(parser: Parser) -> None:
     add = parser.add_argument_group("reading the files").add_argument
     add("--word-column", metavar="NAME", help="the column that holds the words (default: word)")
     add("--where", action="append", metavar="COLUMN=VALUE", help="keep only such rows")
@@ -42,12 +42,11 @@ def add_reading_flags(parser: Parser, cache: bool = True) -> None:
         action="append",
         metavar="CODE",
         help="which markers are words: a trigger value or an annotation's text, as check lists "
-        "them; repeat it for several, or give none to trust an onset column alone",
+        "them; repeat it for several, or give all, or none to trust an onset column alone",
     )
     add("--item-column", metavar="NAME", help="what must stay on one side of the split")
     add("--word-prefix", metavar="TEXT", help="take the words from annotations that start so")
-    where = "where caches go (default: your cache folder)"
-    add("--cache", type=Path, help=where if cache else argparse.SUPPRESS)
+    add("--cache", type=Path, help="where caches go (default: your cache folder)")
 
 
 def add_device_flags(parser: Parser) -> None:
@@ -60,37 +59,23 @@ def add_device_flags(parser: Parser) -> None:
     )
 
 
-def positive(value: str) -> int:
-    if int(value) < 1:
-        raise ValueError(value)
-    return int(value)
-
-
 def add_jobs_flag(parser: Parser) -> None:
-    parser.add_argument(
-        "--jobs",
-        type=positive,
-        metavar="N",
-        default=None,
-        help="processes side by side (default: what the cores and the memory allow)",
-    )
+    help = "processes side by side (default: what the cores and the memory allow)"
+    parser.add_argument("--jobs", type=int, metavar="N", default=None, help=help)
 
 
-def add_out_flag(parser: Parser) -> None:
-    parser.add_argument(
-        "--out", type=Path, default=Path("results"), help="where results go (default: results)"
-    )
+def add_training_flags(parser: Parser, without: Collection[str] = (), levels: bool = False) -> None:
+    help = "where results go (default: results)"
+    parser.add_argument("--out", type=Path, default=Path("results"), help=help)
+    add_jobs_flag(parser)
+    add_reading_flags(parser)
+    add_device_flags(parser)
+    add_setting_flags(parser, lambda name: name not in without, levels=levels)
 
 
 def add_text_flag(parser: Parser) -> None:
-    parser.add_argument(
-        "--text",
-        dest="prose",
-        metavar="FILE",
-        type=Path,
-        default=None,
-        help="what the simulated participant reads (default: ten stories)",
-    )
+    help = "what the simulated participant reads (default: ten stories)"
+    parser.add_argument("--text", dest="prose", metavar="FILE", type=Path, default=None, help=help)
 
 
 def seconds_or_both(value: str) -> float | None:
@@ -101,23 +86,13 @@ def fold_or_all(value: str) -> int | str:
     return value if value == "all" else int(value)
 
 
-def settings_without(*names: str) -> list[str]:
-    from silentread import Config
-
-    return [setting.name for setting in fields(Config) if setting.name not in names]
-
-
 def add_setting_flags(
     parser: Parser,
-    names: Collection[str],
+    is_wanted: Callable[[str], bool],
     presets: Sequence[str] = ("paper", "quick"),
     levels: bool = False,
-    listed: Collection[str] | None = None,
 ) -> None:
-    """A flag for each of these Config fields. With `levels`, each flag collects a list.
-
-    --help shows those that are `listed`, or else all.
-    """
+    """A flag for each wanted field of Config. With `levels`, each flag collects a list."""
     from silentread import Config
     from study.decoders.jobs import PRESETS
     from study.decoders.results import in_words
@@ -127,58 +102,38 @@ def add_setting_flags(
         add(
             "--preset",
             choices=presets,
-            default=None,
             help="the paper's model with Llama-3.1-8B (the default on your data), or a narrow one "
             "with SmolLM2-135M (the default on the simulator)",
         )
+    action = "append" if levels else "store"
+    parsers: dict[str, Any] = {"channels": str, "isi_s": seconds_or_both, "fold": fold_or_all}
     for setting in fields(Config):
         name = setting.name
-        if name not in names:
+        if not is_wanted(name):
             continue
         flag = name.replace("_", "-")
         defaults = dict.fromkeys(in_words(getattr(PRESETS[preset], name)) for preset in presets)
-        default = "; quick: ".join(defaults)
-        if name == "mains_hz":
-            default = "50, or 60 if the data hum there"
+        default = (
+            "50, or 60 if the data hum there" if name == "mains_hz" else "; quick: ".join(defaults)
+        )
         help = f"{setting.metadata.get('help', '')} (default: {default})"
-        opposite = "the opposite"
-        if listed is not None and name not in listed:
-            help = opposite = argparse.SUPPRESS
-        action = "append" if levels else "store"
         if isinstance(setting.default, bool):
             add(f"--{flag}", dest=name, action=f"{action}_const", const=True, help=help)
-            add(
-                f"--no-{flag}",
-                dest=name,
-                action=f"{action}_const",
-                const=False,
-                help=opposite,
-            )
-        elif setting.metadata.get("among"):
-            add(f"--{flag}", action=action, choices=setting.metadata["among"], help=help)
+            add(f"--no-{flag}", dest=name, action=f"{action}_const", const=False, help="or not")
         else:
-            special: dict[str, Any] = {
-                "channels": str,
-                "isi_s": seconds_or_both,
-                "fold": fold_or_all,
-            }
-            parse = special.get(name, type(setting.default))
-            add(f"--{flag}", action=action, type=parse, metavar="X", help=help)
+            among = setting.metadata.get("among") or None
+            parse = parsers.get(name, type(setting.default))
+            metavar = None if among else "X"
+            add(f"--{flag}", action=action, type=parse, choices=among, metavar=metavar, help=help)
 
 
 # The commands. Each has a function that adds its flags, and one that takes them as arguments.
 
 
 def reproduce_flags(parser: Parser) -> None:
-    parser.add_argument(
-        "--data", type=Path, default=None, help="a data folder, in place of the simulated one"
-    )
+    parser.add_argument("--data", type=Path, help="a data folder, in place of the simulated one")
     add_text_flag(parser)
-    add_out_flag(parser)
-    add_jobs_flag(parser)
-    add_reading_flags(parser)
-    add_device_flags(parser)
-    add_setting_flags(parser, settings_without("layer", "transformer"))  # it fits all four cells
+    add_training_flags(parser, without=("layer", "transformer"))  # it fits all four cells
 
 
 def reproduce(**options: Any) -> int:
@@ -208,17 +163,10 @@ def simulate(data: Path, runs: int, signal: str, prose: Path | None, seed: int) 
     print(f"Wrote {runs} simulated runs (signal: {signal}) to {printable(data)}")
 
 
-CHECKED = (  # the settings that decide the trials and the split
-    *("rate_hz", "mains_hz", "zero_phase", "latency_s", "reference"),
-    *("channels", "lock", "window_s", "shift_s", "baseline", "reject_uv"),
-    *("layer", "transformer", "hold_out", "fold", "isi_s", "train_fraction"),
-)
-
-
 def check_flags(parser: Parser) -> None:
     parser.add_argument("data", type=Path, help="a data folder, or one recording")
-    add_reading_flags(parser, cache=False)
-    add_setting_flags(parser, settings_without(), listed=CHECKED)  # fit's flags do no harm here
+    add_reading_flags(parser)
+    add_setting_flags(parser, lambda name: True)  # so that a fit's own flags can be checked
 
 
 def check(data: Path, **options: Any) -> int:
@@ -231,38 +179,35 @@ def check(data: Path, **options: Any) -> int:
 
 
 def analyse_flags(parser: Parser) -> None:
-    from study.analysis import SETTINGS
+    from study.decoders.crossval import SETTINGS
 
     parser.add_argument("data", type=Path, help="a data folder")
     parser.add_argument("--out", type=Path, required=True, help="a new folder for the answer")
     add_jobs_flag(parser)
     add_reading_flags(parser)
-    add_setting_flags(parser, SETTINGS, presets=["quick"])
+    add_setting_flags(parser, SETTINGS.__contains__, presets=["quick"])
 
 
 def analyse(data: Path, out: Path, **options: Any) -> None:
-    from study import analysis
+    from study.decoders import crossval
     from study.report import answer
 
-    print(answer.for_terminal(analysis.analyse(data, out, **options)))
-    print(f"\nThe report, its tables and its figures are in {printable(out / 'report.md')}")
+    analysis = crossval.analyse(data, out, **options)
+    page = answer.write(analysis, out)
+    print(answer.for_terminal(analysis))
+    print(f"\nThe report, its tables and its figures are in {printable(page)}")
 
 
 def fit_flags(parser: Parser) -> None:
     parser.add_argument("data", type=Path, help="a data folder")
-    add_out_flag(parser)
-    add_jobs_flag(parser)
-    add_reading_flags(parser)
-    add_device_flags(parser)
-    add_setting_flags(parser, settings_without())
+    add_training_flags(parser)
 
 
 def fit(data: Path, out: Path, **options: Any) -> None:
-    from study.decoders import pooling
-    from study.report.summary import describe_fit
+    from study.decoders.fit import command
+    from study.report import describe
 
-    result, is_new = pooling.fit(data, out, **options)
-    print(describe_fit(result, is_new, out))
+    print(describe.fit(*command(data, out, **options), out))
 
 
 def decode_flags(parser: Parser) -> None:
@@ -270,12 +215,7 @@ def decode_flags(parser: Parser) -> None:
     add("fit_folder", metavar="folder", type=Path, help="a folder that holds a saved model")
     add("recording", type=Path, help="a recording, with its words file beside it if it has one")
     add("--words", type=Path, help="a text file of candidate words (layer-0 fits only)")
-    add(
-        "--latency-s",
-        type=float,
-        metavar="X",
-        help="from a trigger to its word (default: the fit's)",
-    )
+    add("--latency-s", type=float, metavar="X", help="from trigger to word (default: the fit's)")
     add_reading_flags(parser)
     add_device_flags(parser)
 
@@ -292,78 +232,64 @@ def decode(**options: Any) -> None:
 
 def audit_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add("predictions", type=Path, help="an npz file with pred, target, words and run")
+    add(
+        "first",
+        metavar="predictions",
+        type=Path,
+        help="an npz file with pred, target, words and run",
+    )
     add("other", type=Path, nargs="?", default=None, help="a second decoder's, on the same trials")
     add("--json", dest="as_json", action="store_true", help="print every score as JSON")
 
 
-def audit(predictions: Path, other: Path | None, as_json: bool = False) -> None:
-    from study.evidence import audit, describe
-    from study.evidence.predictions import Predictions
+def audit(first: Path, other: Path | None, as_json: bool = False) -> None:
+    from study.evidence import audit, predictions
+    from study.report import describe
 
-    first = Predictions.load(predictions)
     if other:
-        comparison = audit.compare(first, Predictions.load(other))
-        record = comparison.as_json()
-        page = describe.describe_comparison(comparison, str(predictions), str(other))
+        found = audit.compare(predictions.load(first), predictions.load(other))
+        page = f"{describe.comparison(found)}\n\nA is {printable(first)}\nB is {printable(other)}"
     else:
-        with text.naming(predictions):
-            found = audit.audit(first)
-        record = found.as_json()
-        page = describe.describe_audit(found)
-    print(store.to_json(record).strip() if as_json else page)
+        with text.naming(first):
+            found = audit.audit(predictions.load(first))
+        page = describe.audit(found)
+    print(store.to_json(found).strip() if as_json else page)
 
 
 def sweep_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("number", type=int, choices=(1, 2, 3), help="which sweep of S3")
     add("data", type=Path, help="a data folder")
-    add_out_flag(parser)
-    add_jobs_flag(parser)
     add("--dry-run", action="store_true", help="list the fits and estimate the time")
-    add("--prepare", action="store_true", help="only filter and embed, for all the fits")
+    add(
+        "--prepare",
+        dest="prepare_only",
+        action="store_true",
+        help="only filter and embed, for all the fits",
+    )
     add("--keep-models", action="store_true", help="keep each new fit's model and predictions")
-    add_reading_flags(parser)
-    add_device_flags(parser)
-    add_setting_flags(parser, settings_without(), levels=True)
+    add_training_flags(parser, levels=True)
 
 
-def sweep(
-    number: int,
-    data: Path,
-    out: Path,
-    dry_run: bool = False,
-    prepare: bool = False,
-    keep_models: bool = False,
-    jobs: int | None = None,
-    **options: Any,
-) -> int:
-    from study.decoders import devices, sweeps
-    from study.decoders.workers import Workers
+def sweep(**options: Any) -> int:
+    from study.decoders.sweep import command
 
-    grid = sweeps.make_jobs(number, data, **options)
-    first = next(iter(grid.values()))
-    print(f"Sweep {number} under the {first.preset} preset.", flush=True)
-    with Workers(jobs, [job.config for job in grid.values()], first.machine) as pool:
-        if dry_run:
-            sweeps.list_jobs(grid, out, pool)
-            return 0
-        if prepare:
-            sweeps.prepare(list(grid.values()), pool)
-            print(f"Signals and targets for {len(grid)} fits are in the cache.")
-            return 0
-        with devices.leaving_together():
-            return sweeps.sweep(grid, out, keep_models, pool)
+    return command(**options)
 
 
 def report_flags(parser: Parser) -> None:
-    parser.add_argument("folder", type=Path, help="a folder that fit, sweep or reproduce wrote")
+    parser.add_argument("folder", type=Path, help="a folder of fits, or an analysis")
 
 
 def report(folder: Path) -> None:
-    from study.report import page
+    from study.decoders.results import ANALYSIS, Analysis
+    from study.report import answer, page
 
-    print(f"Wrote {printable(page.write(folder))}")
+    if (folder / ANALYSIS).exists():
+        path = answer.write(Analysis.read(folder / ANALYSIS), folder)
+    else:
+        path = page.write(folder)
+    print(f"Wrote {printable(path)}")
 
 
 def record_flags(parser: Parser) -> None:
@@ -404,7 +330,7 @@ COMMANDS = {
     "sweep": Command(
         sweep, sweep_flags, "run a grid of S3; a setting's flag, repeated at will, gives its levels"
     ),
-    "report": Command(report, report_flags, "turn the fits in a folder into report.md"),
+    "report": Command(report, report_flags, "write a folder's report.md"),
     "record": Command(record, record_flags, "record a DSI-24 to CSV until Ctrl-C"),
 }
 

@@ -6,43 +6,30 @@ import shutil
 import zipfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from silentread import Config
 from study import store, text
-from study.data import simulate
-from study.decoders import devices, sweeps
+from study.data import folder, simulate
+from study.decoders import fit, machine, sweep
 from study.decoders.jobs import PRESETS, Job, cache_folder, make_job
-from study.decoders.results import CELLS, CONTEXTUAL, NO_VISUAL, PLAIN, Cell, title
-from study.decoders.sweeps import Task
+from study.decoders.results import CELLS, CONTEXTUAL, NO_VISUAL, PLAIN
 from study.decoders.workers import Workers
 from study.report import page
+from study.text import Refusal
 
 RUNS = 50
 FEWEST_RUNS = 10
-SIMULATOR = store.code_digest("study/data/simulate.py")
-
-
-class Impostor(NamedTuple):
-    name: str
-    signal: str  # of the simulator
-    cell: Cell
-
-
-IMPOSTORS = (
-    Impostor("only length", "length", PLAIN),
-    Impostor("no signal", "none", PLAIN),
-    Impostor("only the passage", "passage", CONTEXTUAL),
+IMPOSTORS = (  # the name, the simulator's signal, and the network
+    ("only length", "length", PLAIN),
+    ("no signal", "none", PLAIN),
+    ("only the passage", "passage", CONTEXTUAL),
 )
-
-
-def in_cell(config: Config, cell: Cell) -> Config:
-    return replace(config, layer=cell.layer, transformer=cell.transformer)
 
 
 def variations(config: Config) -> list[Config]:
     """§3.4 to §3.6: the plain cell, with one setting changed at a time."""
-    plain = in_cell(config, PLAIN)
+    plain = replace(config, **PLAIN._asdict())
     configs = [replace(plain, train_fraction=0.1), replace(plain, train_fraction=0.5)]
     if set(NO_VISUAL) <= set(config.channels):
         configs.append(replace(plain, channels=NO_VISUAL))
@@ -54,87 +41,74 @@ def participant(signal: str, prose: Path | None, cache: Path, pool: Workers) -> 
     """A simulated data folder, made once for each text and signal."""
     texts = simulate.passages(prose)[:RUNS]
     if len(texts) < FEWEST_RUNS:
-        raise ValueError(
+        raise Refusal(
             f"{prose} gives {len(texts)} runs of about 600 words; {FEWEST_RUNS} are needed"
         )
-    path = cache / "simulated" / f"{signal}-{store.digest(texts, SIMULATOR)}"
+    path = cache / "simulated" / f"{signal}-{store.digest(texts, folder.CODE)}"
     with store.lock(path):
-        is_whole = len(list(path.glob("*.tsv"))) == len(texts) and all(
-            zipfile.is_zipfile(table.with_suffix(".npz")) for table in path.glob("*.tsv")
-        )
-        if not is_whole:
+        whole = [
+            table for table in path.glob("*.tsv") if zipfile.is_zipfile(table.with_suffix(".npz"))
+        ]
+        if len(whole) != len(texts):
             shutil.rmtree(path, ignore_errors=True)
             simulate.simulate(path, len(texts), signal, prose, each=pool.each)
     return path
 
 
-def impostor_jobs(job: Job, prose: Path | None, pool: Workers) -> dict[str, Job]:
-    found = {}
-    for impostor in IMPOSTORS:
-        data = replace(job.data, place=participant(impostor.signal, prose, job.data.cache, pool))
-        config = in_cell(job.config, impostor.cell)
-        found[f"{impostor.name}: {impostor.cell}"] = replace(
-            job, data=data, config=config, experiment="impostor", study=job.data.key
-        )
-    return found
-
-
-def longest_first(tasks: list[Task]) -> list[Task]:
+def longest_first(jobs: list[Job]) -> list[Job]:
     """So that workers finish together. One contextual fit leads, to embed for the others."""
 
-    def cost(task: Task) -> float:
-        config = task.job.config
+    def cost(job: Job) -> float:
+        config = job.config
         return config.window_s * config.train_fraction * (1.3 if config.transformer else 1)
 
-    ordered = sorted(tasks, key=cost, reverse=True)
-    contextual = [task for task in ordered if task.job.config.layer > 0]
-    plain = [task for task in ordered if task.job.config.layer == 0]
-    return [
-        *contextual[:1],
-        *plain[:3],
-        *sorted([*contextual[1:], *plain[3:]], key=cost, reverse=True),
-    ]
+    ordered = sorted(jobs, key=cost, reverse=True)
+    leading = [job for job in ordered if job.config.layer > 0][:1]
+    leading += [job for job in ordered if job.config.layer == 0][:3]
+    return leading + [job for job in ordered if job not in leading]
 
 
 def reproduce(
     out: Path,
-    data: Path | None,
-    prose: Path | None,
-    preset: str | None,
+    data: Path | None = None,
+    prose: Path | None = None,
+    preset: str | None = None,
     jobs: int | None = None,
     **options: Any,
 ) -> int:
     """On `data`, or else on simulated participants who read `prose`. Returns the failed fits."""
     if data and prose:
-        raise ValueError("--text is for the simulated participant, and --data replaces it")
+        raise Refusal("--text is for the simulated participant, and --data replaces it")
     preset = preset or ("paper" if data else "quick")
     source = text.printable(data or "a simulated participant")
     print(f"The {preset} preset, on {source}.", flush=True)
 
     sizes = {name: options[name] for name in ("width", "batch_runs", "rate_hz") if name in options}
     largest = replace(PRESETS[preset], window_s=0.9, **sizes)
-    machine = devices.choose(options.get("device"), options.get("precision", "auto"))
-    with Workers(jobs, [largest] * len(CELLS), machine) as pool:
-        place = data or participant("word", prose, cache_folder(options.get("cache")), pool)
-        job = make_job(place, preset, **options)
-        sweeps.filter_recordings(job, pool)
-        job.sides()  # bad data, or a model that cannot be had, get one line and not thirteen
+    cache = cache_folder(options.get("cache"))
+    with Workers(jobs, [largest] * len(CELLS), machine.choose(options.get("device"))) as pool:
+        base = make_job(data or participant("word", prose, cache, pool), preset, **options)
+        base = replace(base, experiment="reproduce")
+        sweep.prepare([base], pool)  # bad data, or a model that cannot be had, get a single line
 
-        cells = [in_cell(job.config, cell) for cell in CELLS]
-        configs = [*cells, *variations(job.config)]
-        every = {title(config, job.config): replace(job, config=config) for config in configs}
-        if not data:
-            every |= impostor_jobs(job, prose, pool)
-        todo = list(sweeps.unfinished(every, out).values())
-        if todo:
-            print(f"{len(todo)} fits to do: {sweeps.estimate(todo, pool)}.", flush=True)
-        tasks = [
-            Task(name, one, sweeps.folder(out, one), one.data is job.data and one.config in cells)
-            for name, one in every.items()
-        ]
-        results, failed = sweeps.run_all(longest_first(tasks), pool)
+        todo = [base.varied(replace(base.config, **cell._asdict())) for cell in CELLS]
+        todo += [base.varied(config, keep_model=False) for config in variations(base.config)]
+        for name, signal, cell in () if data else IMPOSTORS:
+            impostor = replace(
+                base,
+                data=replace(base.data, place=participant(signal, prose, cache, pool)),
+                config=replace(base.config, **cell._asdict()),
+                title=f"{name}: {cell}",
+                keep_model=False,
+                experiment="impostor",
+                beside=base.data.key,
+            )
+            todo.append(impostor)
+        todo = [job.filed_in(out) for job in todo]
+        print(sweep.estimate(todo, pool), flush=True)
+        failed = sweep.run_all(longest_first(todo), pool)
+    results = [result for result in map(fit.finished, todo) if result]
     if results:
-        results.sort(key=lambda result: list(every).index(result.title))
         print(f"\n{page.for_terminal(results)}\n")
         print(f"Wrote {text.printable(page.write(out))}")
     return failed

@@ -6,27 +6,30 @@
 from __future__ import annotations
 
 import ast
+import csv
 import errno
 import hashlib
+import io
 import json
 import os
 import re
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from study.text import Refusal, cell
+
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Of result.json, model.safetensors, predictions.npz and checkpoints. Format 1 differs only in the
-# shape of the convolutions' weights.
-FORMAT = 2
-READABLE_FORMATS = (1, 2)
+# Of result.json, analysis.json, model.safetensors, predictions.npz and checkpoints. Each earlier
+# one still opens; docs/files.md says how they differ.
+FORMAT = 3
 
 WORKSHOP = ".partial-"
 Content = TypeVar("Content")
@@ -64,39 +67,45 @@ def _content_digest(path: Path, version: tuple[int, ...]) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:20]
 
 
-class _Logic(ast.NodeTransformer):
-    """Drops what cannot change a result: docstrings, and the wording of refusals and of help."""
+def _logic(node: Any) -> Any:
+    """A syntax tree as lists, the same on every Python, without what cannot change a result.
 
-    def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
-        return None if isinstance(node.value, ast.Constant) else node
-
-    def visit_Raise(self, node: ast.Raise) -> ast.AST:
-        return ast.Raise()
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        if ast.unparse(node.func) == "_setting":  # a Config field: keep only its default
-            return node.args[0]
-        return self.generic_visit(node)
+    That is docstrings, and the wording of refusals and of help.
+    """
+    if isinstance(node, list):
+        return [part for part in map(_logic, node) if part]
+    if isinstance(node, ast.Raise):
+        return "raise"
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+        return None
+    if isinstance(node, ast.Constant):
+        return ascii(node.value)
+    if isinstance(node, ast.JoinedStr):  # some versions put empty text in an f-string
+        return _logic([part for part in node.values if getattr(part, "value", None) != ""])
+    if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "_setting":
+        return _logic(node.args[0])  # a Config field's default
+    if isinstance(node, ast.AST):  # later versions have more fields, which are empty
+        parts = {name: _logic(part) for name, part in ast.iter_fields(node)}
+        return [type(node).__name__, {name: part for name, part in parts.items() if part}]
+    return node
 
 
 @cache
-def _logic(source: bytes, without: tuple[str, ...]) -> str:
-    tree = ast.parse(source)
-    tree.body = [node for node in tree.body if not getattr(node, "name", "").startswith(without)]
-    return ast.unparse(_Logic().visit(tree))
+def _logic_digest(source: bytes) -> str:
+    return digest(_logic(ast.parse(source)))
 
 
-def code_digest(*files: str, without: tuple[str, ...] = ()) -> str:
-    """A name for what source files do, apart from functions whose names start as in `without`.
+def code_digest(*places: str) -> str:
+    """A name for what these source files, and all those in these folders, do.
 
     People edit this code, also while it runs. So call this once, at the top of a module that has
     just imported the files. If one changed since `import study`, either version may be the one in
     memory, and the name is that of neither.
     """
     versions = []
-    for path in (ROOT / name for name in files):
-        sources = {SOURCE_AT_START[path], path.read_bytes()}
-        versions.append(sorted({_logic(source, without) for source in sources}))
+    for path, source in sorted(SOURCE_AT_START.items()):
+        if any(path.is_relative_to(ROOT / place) for place in places):
+            versions.append(sorted({_logic_digest(source), _logic_digest(path.read_bytes())}))
     return digest(versions)
 
 
@@ -157,6 +166,11 @@ def whole_folder(path: Path) -> Iterator[Path]:
             os.replace(item, path / item.name)
 
 
+def is_occupied(path: Path) -> bool:
+    """Whether it is anything but a new or an empty folder."""
+    return path.is_file() or any(path.glob("[!.]*"))
+
+
 def write_text(path: Path, text: str) -> None:
     with whole(path) as partial:
         partial.write_text(text, "utf-8", newline="\n")
@@ -171,6 +185,16 @@ def to_json(value: Any) -> str:
     return json.dumps(plain(value), indent=1) + "\n"
 
 
+def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    """NaN becomes an empty cell, and text stays text in a spreadsheet."""
+    buffer = io.StringIO()
+    writer = csv.DictWriter(buffer, list(dict.fromkeys(key for row in rows for key in row)))
+    writer.writeheader()
+    for row in plain(rows):
+        writer.writerow({key: cell(x) if isinstance(x, str) else x for key, x in row.items()})
+    write_text(path, buffer.getvalue())
+
+
 def _file_lock(path: Path, timeout_s: float | None = None) -> AbstractContextManager:
     from huggingface_hub.utils import WeakFileLock
 
@@ -183,18 +207,25 @@ def lock(path: Path) -> AbstractContextManager:
     return _file_lock(path.with_name(f".{path.name}.lock"))
 
 
-class Damaged(ValueError):
+class Damaged(Refusal):
     """A stored file cannot be read."""
+
+
+def if_whole(read: Callable[[Path], Content], path: Path) -> Content | None:
+    """read(path), or None if the file is missing or damaged."""
+    with suppress(FileNotFoundError, Damaged):
+        return read(path)
+    return None
 
 
 def cached(path: Path, read: Callable[[Path], Content], make: Callable[[], object]) -> Content:
     """read(path), after one process has called `make` if the file is missing or damaged."""
-    with suppress(FileNotFoundError, Damaged):
-        return read(path)
+    content = if_whole(read, path)
+    if content is not None:
+        return content
     with lock(path):
-        with suppress(FileNotFoundError, Damaged):
-            return read(path)  # another process was first
-        make()
+        if if_whole(read, path) is None:  # or another process was first
+            make()
     return read(path)
 
 
@@ -208,8 +239,8 @@ def read_json(path: Path) -> Any:
 def check_format(path: Path, version: object) -> None:
     if not isinstance(version, int):
         raise Damaged(f"{path} is damaged, or another program's: it has no format version")
-    if version not in READABLE_FORMATS:
-        raise ValueError(f"{path} has format {version}, and this release reads up to {FORMAT}")
+    if not 1 <= version <= FORMAT:
+        raise Refusal(f"{path} has format {version}, and this release reads up to {FORMAT}")
 
 
 def save(path: Path, arrays: Mapping[str, Any], **notes: Any) -> None:

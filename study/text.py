@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import errno
 import importlib
 import math
@@ -14,20 +13,13 @@ from typing import Any
 OUR_MODULES = ("dsi24", "llama_embed", "silentread", "eval", "study")
 
 
-def is_refusal(error: BaseException) -> bool:
-    """Whether an error is a ValueError from one of our own `raise` statements.
+class Refusal(ValueError):
+    """The input is at fault, and not the code. One line tells the cause."""
 
-    That is how bad input is refused, and one line tells all. A ValueError from anywhere else, such
-    as numpy's for a wrong shape, is a fault in the code, and whoever mends it needs the traceback.
-    """
-    origin = error.__traceback__
-    if not isinstance(error, ValueError) or origin is None:
-        return False
-    while origin.tb_next:
-        origin = origin.tb_next
-    package = origin.tb_frame.f_globals.get("__name__", "").partition(".")[0]
-    instruction = dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]]
-    return package in OUR_MODULES and instruction == "RAISE_VARARGS"
+
+def is_refusal(error: BaseException) -> bool:
+    """Each method file has a Refusal of its own. Any other ValueError needs its traceback."""
+    return type(error).__module__.partition(".")[0] in OUR_MODULES
 
 
 def one_line(error: BaseException) -> str | None:
@@ -49,15 +41,15 @@ def one_line(error: BaseException) -> str | None:
 
 
 @contextmanager
-def naming(place: object, *also: type[Exception]) -> Iterator[None]:
-    """Put a file's name in front of any refusal. Errors of the kinds `also` are refusals too."""
+def naming(place: object) -> Iterator[None]:
+    """Put a file's name in front of any refusal."""
     try:
         yield
-    except Exception as error:
-        if not is_refusal(error) and not isinstance(error, also):
+    except ValueError as error:
+        if not is_refusal(error):
             raise
         cause = str(error).removeprefix(f"{place}: ")
-        raise ValueError(f"{place}: {cause}") from error
+        raise Refusal(f"{place}: {cause}") from error
 
 
 def extra(module: str) -> Any:
@@ -65,7 +57,7 @@ def extra(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise ValueError(f'it needs {module}: run pip install ".[formats]" in a clone') from None
+        raise Refusal(f'it needs {module}: run pip install ".[formats]" in a clone') from None
 
 
 def printable(text: object) -> str:
@@ -88,11 +80,18 @@ def number(value: float | None, digits: int = 1) -> str:
 
 
 def interval(scores: Mapping[str, float], key: str, digits: int = 1) -> str:
-    """A value, with its 95% interval if it has one."""
-    value = number(scores[key], digits)
-    low = number(scores.get(f"{key}_low"), digits)
-    high = number(scores.get(f"{key}_high"), digits)
+    """A value, with its 95% interval if it has one, or its SD if it is a mean over fits."""
+    value, low, high, sd = (
+        number(scores.get(key + end), digits) for end in ("", "_low", "_high", "_sd")
+    )
+    if sd != "n/a":
+        return f"{value} ± {sd}"
     return value if low == "n/a" else f"{value} [{low}, {high}]"
+
+
+def listed(names: Sequence[str]) -> str:
+    """As in "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def count(how_many: int, noun: str) -> str:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from study.bench import controls, peers, scale
-from study.decoders import devices
+from study.bench import beats, controls, peers, scale
+from study.decoders import machine
 
 
 def main() -> None:
@@ -25,7 +25,7 @@ def main() -> None:
         "ladder": partial(controls.cost, args.text),
         "null-studies": scale.null_studies,
         "analyse": scale.analyses,
-        "host": scale.host_work,
+        "markers": beats.outcomes,
         "fit": scale.paper_fit,
         "8b": scale.memory_8b,
     }
@@ -34,7 +34,7 @@ def main() -> None:
         parser.error(f"there is no {name}; choose from {', '.join([*with_peers, *others])}")
 
     processor = torch.cpu.get_capabilities()["cpu_name"]
-    print(f"{processor}; {devices.choose()}; torch {torch.__version__}\n")
+    print(f"{processor}; {machine.choose()}; torch {torch.__version__}\n")
     timed = [name for name in args.names or with_peers if name in with_peers]
     if timed:
         print(peers.compare(timed) + "\n", flush=True)

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-import eval as metrics
 import llama_embed
 from study import text
+from study.bench import madeup
+from study.bench.madeup import Text
 from study.data import simulate
 from study.decoders.jobs import PRESETS
-from study.evidence import ladder, verdict
-from study.tests import madeup
-from study.tests.madeup import Text
+from study.evidence import ladder
 
 COMPONENTS = 64  # as many as the quick network's shared space has
 
@@ -67,18 +66,15 @@ def power(prose: Path | None, seeds: int = 40) -> str:
     """A weak word decoder, in runs of 280 trials."""
     corpus = real_targets(prose)
     rows = []
-    for runs in (3, 4, 6, 8, 12, 16, 24, 32):
-        by_ladder = by_gain = 0
+    for runs in (3, 4, 6, 8, 12):
+        found = 0
         for seed in range(seeds):
             rng = np.random.default_rng(seed)
             part = madeup.excerpt(corpus, runs, 280, rng)
             pred = madeup.with_noise(part.target, rng, 60)
-            by_ladder += verdict.verdict(madeup.ladder_of(pred, part)) == "word"
-            trials = metrics.prepare(part.target, part.words, part.run, metrics.CLIP_SCALE, rng)
-            gain = metrics.length_matched(trials, metrics.within_run_hits(pred, trials))
-            by_gain += metrics.mean(gain) > metrics.margin(gain, trials.cluster, np.ones(len(gain)))
-        rows.append([f"{280 * runs:,}", f"{by_ladder / seeds:.0%}", f"{by_gain / seeds:.0%}"])
-    return text.table(["trials", "verdict is word", "length-matched gain is above zero"], rows)
+            found += ladder.verdict(madeup.ladder_of(pred, part)) == "word"
+        rows.append([f"{280 * runs:,}", f"{found / seeds:.0%}"])
+    return text.table(["trials", "verdict is word"], rows)
 
 
 def cost(prose: Path | None) -> str:

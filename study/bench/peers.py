@@ -11,6 +11,7 @@ import os
 import resource
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -21,16 +22,18 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 import dsi24
 import eval as metrics
 import llama_embed
 import silentread
-from silentread import Config
+from silentread import Array, Config
 from study import cli, text
-from study.data import simulate, splits
-from study.decoders import crossval, devices, fast, jobs, timing
-from test_silentread import mne_clean, permutation_score
+from study.bench import scale
+from study.data import simulate
+from study.decoders import crossval, fast, jobs, linear, sweep
+from study.decoders.machine import choose
 
 Work = Callable[[], object]
 SMALL_LLM = jobs.PRESETS["quick"].llm
@@ -39,15 +42,28 @@ SMALL_LLM = jobs.PRESETS["quick"].llm
 def training(ours: bool, preset: str, count: int, transformer: bool) -> Work:
     """The peer is `silentread.py` as it stands, without the fast layers."""
     config = replace(jobs.PRESETS[preset], transformer=transformer)
-    runs = timing.random_runs(config, count)
-    speed_up = fast.attach if ours else lambda model: None
-    return timing.training_step(config, runs, devices.choose(), speed_up)
+    runs = [sweep.noise_run(config, 4096)] * count
+    machine = choose()
+    model = silentread.Decoder(config).to(machine.device)
+    if ours:
+        fast.attach(model)
+    optimizer = silentread.adamw(model, config)
+
+    def step() -> float:
+        (batch,) = silentread.batches_on(machine.device, [runs], config)
+        loss = silentread.batch_loss(model, batch, config, machine.dtype)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
 
 
 def convolutions(preset: str, count: int, transformer: bool) -> Work:
     """The encoder's convolutions alone, forward and backward, in their fastest layout."""
     config = jobs.PRESETS[preset]
-    machine = devices.choose()
+    machine = choose()
     encoder = silentread.Encoder(config).to(machine.device, machine.dtype)
     windows = torch.randn(550 * count, 19, 1, round(config.window_s * config.rate_hz))
     windows = windows.to(machine.device, machine.dtype, memory_format=torch.channels_last)
@@ -68,7 +84,7 @@ def convolutions(preset: str, count: int, transformer: bool) -> Work:
 
 def embedding(ours: bool, count: int) -> Work:
     runs = simulate.passages(None)[:count]
-    machine = devices.choose()
+    machine = choose()
     folder = llama_embed.fetch(SMALL_LLM, "config.json").parent  # so that neither side asks the hub
     llama_embed.embed(runs[:1], SMALL_LLM, [0])
     if ours:
@@ -93,20 +109,16 @@ def embedding(ours: bool, count: int) -> Work:
 def time_course(ours: bool, count: int, channels: int) -> Work:
     """From filtered runs to out-of-fold scores at each time, on the same folds and targets.
 
-    Our side is an analysis without its learning curve and gains. So it also chooses its shrinkage
-    and gives the scalp map, and each of its scores is a ladder with intervals.
+    Our side is a whole analysis: it also gives the scalp map, the learning curve and the gains, and
+    each of its scores is a ladder with intervals.
     """
-    config = replace(jobs.PRESETS["quick"], channels=tuple(f"E{k}" for k in range(channels)))
-    (noise,) = timing.random_runs(config, 1, 576)
-    runs = []
-    prose = np.concatenate(simulate.passages(None))
-    for r, shown in enumerate(np.random.default_rng(0).choice(prose, (count, 600)).tolist()):
-        run = replace(noise, eeg=np.roll(noise.eeg, 7 * r), words=shown, name=str(r))
-        runs.append(silentread.reject(run, config))
-    folds = splits.assign(runs, config, every_fold=True)
+    scratch = tempfile.TemporaryDirectory()
+    prose = [word for word in np.concatenate(simulate.passages(None)) if '"' not in word]
+    texts = np.random.default_rng(0).choice(prose, (count, 600)).tolist()
+    scale.write_noise(Path(scratch.name, "data"), texts, channels, 200, seed=0, people=False)
+    job = jobs.make_job(Path(scratch.name, "data"), channels="all", cache=scratch.name)
     if ours:
-        patch.multiple(crossval, SHARES=(1,), _gains=lambda predictions: {}).start()
-        return lambda: crossval.cross_validate(runs, folds, config)
+        return lambda: crossval.cross_validate(job, Path(scratch.name))
     from mne.decoding import SlidingEstimator, cross_val_multiscore
     from sklearn.linear_model import Ridge
     from sklearn.model_selection import PredefinedSplit
@@ -120,16 +132,49 @@ def time_course(ours: bool, count: int, channels: int) -> Work:
         def score(self, x: np.ndarray, rows: np.ndarray) -> float:
             return super().score(x, y[rows])
 
-    y = torch.cat([silentread.targets(run) for run in runs]).numpy()
-    fold = np.concatenate([f[run.included] for f, run in zip(folds.of_word, runs, strict=True)])
+    study, split, config = job.load()
+    (table,), row = job.embedder.linear_targets(study.runs, config)
+    y = table[row[study.shown.is_trial]]
+    fold = split.fold[study.shown.is_trial]
 
     def work() -> object:
-        x = torch.cat(crossval.make_features(runs, config).by_run).numpy()
+        assert scratch  # which must last as long as the work
+        x = linear.features(study.runs, replace(config, window_s=0.7)).numpy()  # as many times
         sliding = SlidingEstimator(ToTargets(), verbose="error")
         rows = np.arange(len(y))
         return cross_val_multiscore(sliding, x, rows, cv=PredefinedSplit(fold), verbose="error")
 
     return work
+
+
+def permutation_score(pred: Tensor, target: Tensor, word: Array, run: Array) -> float:
+    """The work of §2.8 as the paper describes it: three regimes, five draws, ten permutations."""
+    rng = np.random.default_rng(0)
+    runs = metrics.rows_by_label(run)
+    hits = []
+    for _ in range(5):
+        mates = np.concatenate([np.roll(rows, 1) for rows in runs])
+        mixed = rng.permutation(len(run))[: len(run) // 512 * 512].reshape(-1, 512)
+        within = [rows[i : i + 512] for rows in runs for i in range(0, len(rows), 512)]
+        for rows, pool in [*((x, x) for x in (*within, *mixed)), *((mates[x], x) for x in mixed)]:
+            own = torch.from_numpy(metrics.codes(word[pool]))
+            candidates = F.normalize(target[pool]).T / 0.07
+            for order in (rows, *(rng.permutation(rows) for _ in range(10))):
+                mass = (F.normalize(pred[order]) @ candidates).softmax(1) @ F.one_hot(own).float()
+                hits.append(((mass > mass.gather(1, own[:, None])).sum(1) < 10).float().mean())
+    return float(torch.stack(hits).mean())
+
+
+def mne_clean(eeg: Array, rate: float) -> Array:
+    from mne.filter import detrend, filter_data, notch_filter
+
+    def how() -> Any:
+        iir = {"order": 4, "ftype": "butter", "output": "sos"}
+        return {"method": "iir", "phase": "forward", "iir_params": iir, "verbose": "error"}
+
+    return filter_data(
+        notch_filter(detrend(eeg), rate, 50, notch_widths=1, **how()), rate, 1, 80, **how()
+    )
 
 
 def scoring(ours: bool, count: int) -> Work:
@@ -141,7 +186,7 @@ def scoring(ours: bool, count: int) -> Work:
     pred = target + 10 * torch.randn(count, 256)
     if ours:
         return lambda: metrics.score(pred, target, words, run)
-    return lambda: permutation_score(pred, target, cores, run, 1 / 0.07)
+    return lambda: permutation_score(pred, target, cores, run)
 
 
 def probing(ours: bool, count: int) -> Work:
@@ -228,7 +273,9 @@ def measure(make: Callable[..., Work], arguments: tuple) -> tuple[float, float]:
     work = make(*arguments)
     times_s: list[float] = []
     while len(times_s) < 10 and sum(times_s) < 8 or len(times_s) < 4 and sum(times_s) < 30:
-        times_s.append(timing.best_seconds(work, 1))
+        start = time.perf_counter()
+        work()
+        times_s.append(time.perf_counter() - start)
     return min(times_s), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 

@@ -1,4 +1,4 @@
-"""Time and memory at the paper's size, and the host's share of a GPU's epoch."""
+"""Time and memory at the paper's size, and whole studies of noise."""
 
 from __future__ import annotations
 
@@ -10,32 +10,22 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from math import prod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 import dsi24
 import eval as metrics
 import llama_embed
-import silentread
 import study
-from silentread import Config
 from study import store, text
 from study.data import simulate
-from study.decoders import models, timing
 from study.decoders.jobs import PRESETS
 
 SMALL_LLM = PRESETS["quick"].llm
-GPU_STEP_S = 0.013  # an estimate for an H100, on four runs
-LAUNCH_S = 10e-6  # for each call into torch that gives tensors
 
 
 class Cost(NamedTuple):
@@ -138,91 +128,6 @@ def null_studies(count: int = 100) -> str:
         verdicts[found["held_out"], found["verdict"]] += 1
     rows = [[*key, str(times)] for key, times in sorted(verdicts.items())]
     return text.table(["split by", "verdict with no signal", "studies"], rows)
-
-
-# The host's share
-
-
-class _OutsideTorch(TorchFunctionMode):
-    """Adds up the time inside torch's calls, which on a GPU would be the device's."""
-
-    inside_s = 0.0
-    calls = 0
-    launches = 0
-
-    def __torch_function__(
-        self, function: Callable, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        start = time.perf_counter()
-        result = function(*args, **kwargs or {})
-        self.inside_s += time.perf_counter() - start
-        self.calls += 1
-        self.launches += isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size)
-        return result
-
-
-def _outside_torch(work: Callable[[], object]) -> tuple[float, _OutsideTorch]:
-    start = time.perf_counter()
-    with _OutsideTorch() as clock:
-        work()
-    return time.perf_counter() - start - clock.inside_s, clock
-
-
-class _StandInEncoder(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return x[:, 0, :256]
-
-
-def _waiting_for_batches(
-    batches: list[list[silentread.Run]], config: Config, step_s: float
-) -> float:
-    """How long a device that takes `step_s` for each batch stands idle."""
-    reused = torch.zeros(2**24)  # stands in for pinned memory, which needs a GPU
-    working_s = 0.0
-    start = time.perf_counter()
-    with patch.object(silentread, "_empty", lambda shape, _: reused[: prod(shape)].view(shape)):
-        for _ in silentread.batches_on(torch.device("meta"), batches, config):
-            began = time.perf_counter()
-            time.sleep(step_s)
-            working_s += time.perf_counter() - began
-    return time.perf_counter() - start - working_s
-
-
-def host_work() -> str:
-    """An epoch of 314 training and 79 validation runs with the transformer. No GPU is used."""
-    config = Config(transformer=True)
-    words = np.random.default_rng(0).choice(_prose(), (79, 600)).tolist()
-    val = [
-        replace(run, words=own)
-        for run, own in zip(timing.random_runs(config, 79), words, strict=True)
-    ]
-    val = [
-        replace(silentread.reject(run, config), eeg=np.roll(run.eeg, r))
-        for r, run in enumerate(val)
-    ]
-    seconds = {
-        "waiting for training batches": _waiting_for_batches([val[:4]] * 79, config, GPU_STEP_S),
-        "waiting for validation runs": _waiting_for_batches(
-            [[run] for run in val], config, GPU_STEP_S / 12
-        ),
-    }
-    model = silentread.Decoder(config)
-    weights = {name: x.detach() for name, x in model.named_parameters()}
-    model.encoder = _StandInEncoder()  # type: ignore[assignment]
-    out = silentread.Evaluation(model, val, config)
-    outside_s, clock = _outside_torch(lambda: silentread.validate(out, metrics.score_by_run, 1, 0))
-    the_clocks_own_s, _ = _outside_torch(lambda: [out.pred.dim() for _ in range(clock.calls)])
-    seconds["the loss and both scores"] = outside_s - the_clocks_own_s + clock.launches * LAUNCH_S
-
-    moments = {i: {"a": x.clone(), "b": x.clone()} for i, x in enumerate(weights.values())}
-    state = silentread.Checkpoint(weights, {k: x.clone() for k, x in weights.items()}, moments, [])
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, "checkpoint")
-        seconds["the checkpoint"] = timing.best_seconds(
-            lambda: models.save_checkpoint(path, "", state)
-        )
-    seconds["in all"] = sum(seconds.values())
-    return text.table(["host work in an epoch", "s"], [[k, f"{s:.2f}"] for k, s in seconds.items()])
 
 
 # Llama-3.1-8B's shape

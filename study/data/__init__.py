@@ -1,7 +1,8 @@
-"""A data folder in, `silentread.Run`s out.
+"""A data folder in, a `shown.Study` out: runs for the decoders, and the table of what was shown.
 
-`signals` reads a recording and `words` its words; `markers` puts each word on its sample.
-`prepare` filters one recording and cuts it into runs, and `folder` does so for a whole folder,
-through the cache. `targets` adds the language model's states. `check` lists a folder's problems,
-and `simulate` writes a folder whose truth is known.
+`pairs` finds each recording's files. `formats` reads it as a `signals.Signal`, with its `channels`
+and `markers`; `words` reads its words, through `tables`; `onsets` puts each word on its sample.
+`prepare` filters one recording and cuts it into runs, and `folder` does so for all, through the
+cache. `splits` decides what is held out, and `targets` adds the language model's states. `check`
+lists a folder's problems, and `simulate` writes a folder whose truth is known.
 """

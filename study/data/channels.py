@@ -14,7 +14,7 @@ import numpy as np
 
 import dsi24
 from silentread import Array
-from study.text import extra
+from study.text import Refusal, extra
 
 TRIGGER = r"TRG.*|.*TRIG.*|STI[\s_]?\d*|STIM.*|STATUS|MARKERS?|MARK|MKR.*|EVENTS?|DIN\d*|TTL.*"
 EYE = (
@@ -79,10 +79,10 @@ def reference_channels(
         names = list(dsi24.EARS)
     for name in names:
         if name not in recorded:
-            raise ValueError(f"it has no channel {name}; choose another --reference")
+            raise Refusal(f"it has no channel {name}; choose another --reference")
     good = [name for name in names if name not in bad]
     if names and not good:
-        raise ValueError(
+        raise Refusal(
             f"the reference, {' and '.join(names)}, is marked bad; choose another --reference, "
             "such as average"
         )
@@ -99,9 +99,22 @@ def _positions(names: Sequence[str], own: Mapping[str, Array]) -> Any:
         return mne.channels.make_dig_montage(
             {name: scale * place for name, place in known.items()}, coord_frame="head"
         )
-    standard = mne.channels.make_standard_montage("standard_1005")
     is_ten_five = sum(bool(TEN_FIVE.fullmatch(name)) for name in names) > len(names) / 2
-    return standard if is_ten_five else mne.channels.make_dig_montage({})
+    if not is_ten_five:  # names such as C1 and F2 are then only numbers in some other montage
+        return mne.channels.make_dig_montage({})
+    return mne.channels.make_standard_montage("standard_1005")
+
+
+def placed(names: Sequence[str], own: Mapping[str, Array]) -> Any:
+    """MNE's info for those of the channels that have a position, or None if under four do."""
+    mne = extra("mne")
+    with mne.use_log_level("error"):
+        montage = _positions(names, own)
+        known = {name.upper() for name in montage.ch_names}
+        names = [name for name in names if name.upper() in known]
+        if len(names) < 4:
+            return None
+        return mne.create_info(names, 1.0, "eeg").set_montage(montage, match_case=False)
 
 
 def interpolation(
@@ -111,18 +124,14 @@ def interpolation(
 
     They are MNE's spherical splines. Those are linear, so an identity matrix gives the weights.
     """
-    mne = extra("mne")
-    with mne.use_log_level("error"):
-        montage = _positions(on_scalp, positions)
-        placed = {name.upper() for name in montage.ch_names}
-        names = [name for name in on_scalp if name.upper() in placed]
-        good = [name for name in names if name not in bad]
-        if len(good) < 4 or len(good) == len(names):
-            return {}
-        raw = mne.io.RawArray(np.eye(len(names)), mne.create_info(names, 1.0, "eeg"))
-        raw.set_montage(montage, match_case=False)
-        raw.info["bads"] = [name for name in names if name in bad]
-        weights = raw.interpolate_bads().get_data()
+    info = placed(on_scalp, positions)
+    names = info.ch_names if info else []
+    good = [name for name in names if name not in bad]
+    if len(good) < 4 or len(good) == len(names):
+        return {}
+    info["bads"] = [name for name in names if name in bad]
+    raw = extra("mne").io.RawArray(np.eye(len(names)), info, verbose="error")
+    weights = raw.interpolate_bads(verbose="error").get_data()
     return {
         name: {other: float(weights[row, names.index(other)]) for other in good}
         for row, name in enumerate(names)

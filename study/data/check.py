@@ -10,26 +10,16 @@ import numpy as np
 from tqdm import tqdm
 
 import eval as metrics
-from silentread import Array, Config, Run
+from silentread import Array, Config
 from study import text
-from study.data import channels, folder, markers, pairs, prepare, splits
-from study.data.folder import Data
+from study.data import channels, folder, onsets, pairs, prepare, splits
+from study.data.folder import Data, Part
 from study.data.pairs import Pair
-from study.data.reading import Reading
+from study.data.shown import Study
 from study.data.signals import Signal
-from study.data.words import Words
+from study.data.words import Reading, Words
 
-COLUMNS = (
-    "Hz",
-    "s",
-    "words",
-    "pulses",
-    "lost",
-    "flat or railed",
-    "interpolated",
-    "hum",
-    "rejected",
-)
+COLUMNS = "Hz,s,words,pulses,lost,flat or railed,interpolated,hum,rejected".split(",")
 FLAT_UV = 5  # a live electrode moves more than this in a second
 DSI24_RAIL_UV = 9830
 
@@ -42,9 +32,8 @@ class Findings:
     cells: dict[str, str] = field(default_factory=dict)  # by COLUMNS
     facts: dict[str, str] = field(default_factory=dict)  # by topic
     problems: list[str] = field(default_factory=list)
-    person: str | None = None
-    runs: list[Run] = field(default_factory=list)  # without their signal
-    fingerprint: Array | None = None
+    mains_hz: float | None = None  # if it clearly hums
+    part: Part | None = None  # without its signal
 
     @contextmanager
     def noting_refusals(self) -> Iterator[None]:
@@ -53,13 +42,7 @@ class Findings:
         except (ValueError, OSError) as error:
             if isinstance(error, ValueError) and not text.is_refusal(error):
                 raise
-            self.add(str(error))
-
-    def add(self, problem: str) -> None:
-        named = self.name.rpartition(".")[0].rpartition("_")[0] or self.name.rpartition(".")[0]
-        problem = problem if named in problem.partition(": ")[0] else f"{self.name}: {problem}"
-        if problem not in self.problems:
-            self.problems.append(problem)
+            self.problems.append(str(error))
 
 
 def sensor_fault(x: Array, signal: Signal) -> str | None:
@@ -100,37 +83,10 @@ def check_channels(found: Findings, signal: Signal, config: Config) -> None:
         remedy = "leave it out with --channels"
         if set(names) & set(reference):
             remedy = "choose another --reference, since that is part of every channel"
-        found.add(
-            f"{', '.join(names)} {fault}; mark it or the stretch bad (docs/data.md), or {remedy}"
+        found.problems.append(
+            f"{found.name}: {', '.join(names)} {fault}; mark it or the stretch bad "
+            f"(docs/data.md), or {remedy}"
         )
-
-
-def check_markers(found: Findings, signal: Signal) -> None:
-    found.cells["pulses"] = str(len(markers.moments_s(signal.markers, signal.rate)))
-    parts = [signal.markers.counts() or "none"]
-    parts += [f"the {line.name} line holds only noise" for line in signal.lines if line.floating]
-    if signal.breaks_s:
-        parts.append(f"paused or cut {text.count(len(signal.breaks_s), 'time')}")
-    found.facts["Markers"] = "; ".join(parts)
-
-
-def placed_words(found: Findings, data: Data, pair: Pair, signal: Signal) -> Words | None:
-    """The words, if they can be read and put on their samples."""
-    found.cells["words"] = "none"
-    has_words = pair.words or signal.table or data.reading.word_prefix is not None
-    if not has_words and not data.place.is_dir():
-        return None
-    with found.noting_refusals():
-        words = pairs.words_of(pair, data.reading, signal)
-        found.cells["words"] = str(len(words.word))
-        if words.clock_in_ms:
-            found.facts["The log's clock"] = "read as milliseconds"
-        onset_s = markers.onsets_s(signal, words, data.reading.event)
-        unplaced = (np.isnan(onset_s) & ~words.exclude).sum()
-        if unplaced:
-            found.cells["words"] += f" ({unplaced} with no pulse)"
-        return words
-    return None
 
 
 def stand_in_words(signal: Signal, config: Config) -> Words:
@@ -140,33 +96,42 @@ def stand_in_words(signal: Signal, config: Config) -> Words:
         onset_s = signal.annotations.time_s
     count = len(onset_s)
     duration_s = np.full(count, config.window_s)
-    return Words(["word"] * count, np.zeros(count, bool), onset_s, duration=duration_s)
+    exclude = np.zeros(count, bool)
+    return Words(["word"] * count, exclude, onset_s, duration=duration_s, are_markers=True)
 
 
-def check_trials(
-    found: Findings, data: Data, signal: Signal, words: Words | None, config: Config
-) -> None:
-    if words:
-        recording = prepare.prepare(found.name, signal, words, data.reading, config)
-    else:
-        stand_in = stand_in_words(signal, config)
-        no_markers = Reading(event=() if signal.epoch_samples else ("none",))
-        recording = prepare.prepare(found.name, signal, stand_in, no_markers, config)
-        recording = replace(recording, needs_latency=False)
+def check_trials(found: Findings, data: Data, pair: Pair, signal: Signal, config: Config) -> None:
+    """The signal is checked even where the words are missing or refused."""
+    words = None
+    found.cells["words"] = "none"
+    if data.place.is_dir() or pairs.has_words(pair, data.reading, signal):
+        with found.noting_refusals():
+            read = pairs.words_of(pair, data.reading, signal)
+            found.cells["words"] = str(len(read.word))
+            with text.naming(pair.name):
+                onsets.onsets_s(signal, read, data.reading.event)
+            words = read
+
+    reading = data.reading if words else Reading()
+    with text.naming(pair.name):
+        recording = prepare.prepare(
+            pair.name, signal, words or stand_in_words(signal, config), reading, config
+        )
     if recording.warning:
-        found.add(recording.warning)
+        found.problems.append(f"{pair.name}: {recording.warning}")
     with found.noting_refusals():
         data.check_recording(recording)
-    runs = prepare.cut_runs(recording, config)
-    rejected = 1 - np.concatenate([run.included for run in runs]).mean()
+    part = Part.of(recording, config)
+    rejected = 1 - part.shown.is_trial.mean()
     found.cells["rejected"] = f"{rejected:.0%}"
     if rejected > 0.5:
-        cause = prepare.why_rejected(recording, runs, config)
-        found.add(f"{rejected:.0%} of the trials are rejected, mostly because {cause}")
-    found.fingerprint = folder.fingerprint(recording, config)
-    found.person = recording.reader
+        cause = prepare.why_rejected(recording, part.runs, config)
+        found.problems.append(
+            f"{pair.name}: {rejected:.0%} of the trials are rejected, mostly because {cause}"
+        )
     if words:
-        found.runs = [replace(run, eeg=run.eeg[:, :0].copy(), lost=None) for run in runs]
+        runs = [replace(run, eeg=run.eeg[:, :0].copy(), lost=None) for run in part.runs]
+        found.part = part._replace(runs=runs)
 
 
 def inspect(data: Data, pair: Pair, config: Config, detect_mains: bool) -> Findings:
@@ -176,42 +141,36 @@ def inspect(data: Data, pair: Pair, config: Config, detect_mains: bool) -> Findi
         found.cells["Hz"] = f"{signal.rate:g}"
         found.cells["s"] = f"{signal.length_s:.1f}"
         found.cells["lost"] = "0" if signal.epoch_samples else str(signal.lost.sum())
-        check_markers(found, signal)
-        words = placed_words(found, data, pair, signal)
+        found.cells["pulses"] = str(len(signal.markers.moments_s(signal.rate)))
+        found.facts["Markers"] = "; ".join([signal.markers.counts() or "none", *signal.line_faults])
+        if signal.breaks_s:
+            found.facts["Paused or cut"] = text.count(len(signal.breaks_s), "time")
 
         hum = prepare.hum(signal)
         mains = max(hum, key=hum.__getitem__)
-        is_clear = hum[mains] > prepare.CLEAR_HUM
-        found.cells["hum"] = (
-            f"{mains} Hz, {10 * np.log10(hum[mains]):.0f} dB" if is_clear else "none"
-        )
+        found.cells["hum"] = "none"
+        if hum[mains] > prepare.CLEAR_HUM:
+            found.mains_hz = mains
+            found.cells["hum"] = f"{mains} Hz, {10 * np.log10(hum[mains]):.0f} dB"
         if detect_mains:
             config = replace(config, mains_hz=prepare.mains_hz([hum]))
 
-        check_channels(found, signal, config)
-        check_trials(found, data, signal, words, config)
+        with text.naming(pair.name):
+            check_channels(found, signal, config)
+        check_trials(found, data, pair, signal, config)
     return found
 
 
-def describe_split(data: Data, recordings: list[Findings], config: Config) -> str:
-    runs = folder.with_groups([(found.person, found.runs) for found in recordings])
-    with text.naming(data.place):
-        folds = splits.assign(runs, config)
-        train, val = splits.sides(runs, folds, config)
-    for run in val:
-        scored = [word for word, kept in zip(run.words, run.included, strict=True) if kept]
-        if len(set(map(metrics.core, scored))) > metrics.TOP:
-            break
-    else:
-        raise ValueError(
-            f"no validation run has more than {metrics.TOP} distinct words, so every guess would "
-            "be in the top ten; use longer runs or more words"
-        )
-    train_trials = sum(int(run.included.sum()) for run in train)
-    val_trials = sum(int(run.included.sum()) for run in val)
+def describe_split(study: Study, config: Config) -> str:
+    split = splits.assign(study, config)
+    train, val = splits.sides(study, split, config)
+    shown = study.shown[val]
+    no_targets = np.zeros((len(shown.words), 1))
+    trials = metrics.prepare(no_targets, shown.words, shown.run, 1, np.random.default_rng(0))
+    metrics.within_run_pools(trials)  # refuses runs with too few distinct words
     return (
-        f"Fold {config.fold} trains on {len(train)} runs ({train_trials:,} trials) and validates "
-        f"on {len(val)} ({val_trials:,}), split by {folds.held_out}."
+        f"Fold {config.fold} trains on {len(study.runs_with(train))} runs ({train.sum():,} trials) "
+        f"and validates on {len(study.runs_with(val))} ({val.sum():,}), split by {split.held_out}."
     )
 
 
@@ -237,17 +196,15 @@ def check(data: Data, config: Config, detect_mains: bool) -> int:
     print_facts(recordings)
 
     whole = Findings("")
-    if detect_mains and {"50", "60"} <= {found.cells.get("hum", "")[:2] for found in recordings}:
-        whole.add(
+    if detect_mains and {50, 60} <= {found.mains_hz for found in recordings}:
+        whole.problems.append(
             "some recordings hum at 50 Hz and some at 60, and a fit filters out only one; fit "
             "them apart, or choose with --mains-hz"
         )
-    with whole.noting_refusals():
-        prints = {f.name: f.fingerprint for f in recordings if f.fingerprint is not None}
-        folder.refuse_copies(list(prints), list(prints.values()))
-    if data.place.is_dir() and any(found.runs for found in recordings):
+    parts = [found.part for found in recordings if found.part]
+    if parts and data.place.is_dir():
         with whole.noting_refusals():
-            print(describe_split(data, recordings, config))
+            print(describe_split(folder.assemble(parts), config))
     problems = [problem for found in (*recordings, whole) for problem in found.problems]
     print("\n".join(f"problem: {text.printable(p)}" for p in problems) or "No problems found.")
     return len(problems)

@@ -16,25 +16,43 @@ import numpy as np
 from tqdm import tqdm
 
 import dsi24
+import eval as metrics
 from silentread import Array, Config, Run
 from study import store
 from study.data import channels, pairs, prepare, tables
 from study.data.pairs import Pair
 from study.data.prepare import Prepared
-from study.data.reading import Reading
-from study.text import naming, printable
+from study.data.shown import Shown, Study, join
+from study.data.words import Reading
+from study.text import Refusal, naming, printable
 
-READERS = "tables words events channels signals formats markers pairs prepare folder".split()
-CODE = store.code_digest(
-    "dsi24.py",
-    *(f"study/data/{name}.py" for name in READERS),
-    without=("stream", "record", "_libdsi", "_Libdsi", "why_", "_remedy"),
-)
+# A name for all that prepares data. The caches go by it.
+CODE = store.code_digest("dsi24.py", "llama_embed.py", "study/data")
 SAME_SIGNAL = 0.9999  # the correlation of two copies of a recording
 
 
-def with_groups(recordings: Sequence[tuple[str | None, list[Run]]]) -> list[Run]:
-    """The runs of each (person, runs), grouped by their `group` column or else by person.
+class Part(NamedTuple):
+    """What one recording gives a study."""
+
+    name: str
+    person: str | None
+    runs: list[Run]
+    shown: Shown
+    fingerprint: Array  # a few hundred samples of the chosen channels, at unit length
+
+    @classmethod
+    def of(cls, recording: Prepared, config: Config) -> Part:
+        runs = prepare.cut_runs(recording, config)
+        rows = [recording.channels.index(name) for name in config.channels[:8]]
+        samples = np.linspace(0, recording.eeg.shape[1] - 1, 64).astype(int)
+        x = recording.eeg[:, samples][rows].astype(float).ravel()
+        fingerprint = x / (np.linalg.norm(x) or 1)
+        shown = prepare.table(recording, runs)
+        return cls(recording.name, recording.reader, runs, shown, fingerprint)
+
+
+def _with_groups(parts: Sequence[Part]) -> list[Run]:
+    """The runs, grouped by their `group` column or else by person.
 
     A column that puts several people in one group names a condition, or nothing, as E-Prime's
     Group of 1 does. Then the people are the groups.
@@ -43,47 +61,48 @@ def with_groups(recordings: Sequence[tuple[str | None, list[Run]]]) -> list[Run]
     def key(label: str) -> str:
         return label.casefold().strip(".")
 
-    people_in: dict[str, set[str]] = {}
-    for person, runs in recordings:
-        for run in runs:
-            if run.group and person:
-                people_in.setdefault(key(run.group), set()).add(key(person))
-    merges_people = any(len(people) > 1 for people in people_in.values())
+    runs = [(part.person, run) for part in parts for run in part.runs]
+    members = {(key(run.group), key(person)) for person, run in runs if run.group and person}
+    merges_people = len(members) > len(dict(members))
 
     spelling: dict[str, str] = {}
     grouped = []
-    for person, runs in recordings:
-        for run in runs:
-            label = (person or run.group) if merges_people else (run.group or person)
-            grouped.append(replace(run, group=label and spelling.setdefault(key(label), label)))
-    if len(recordings) > 1 and len(spelling) == 1 and next(iter(spelling)).isdigit():
+    for person, run in runs:
+        label = (person or run.group) if merges_people else (run.group or person)
+        grouped.append(replace(run, group=label and spelling.setdefault(key(label), label)))
+    if len(parts) > 1 and len(spelling) == 1 and next(iter(spelling)).isdigit():
         return [replace(run, group=None) for run in grouped]  # a default that nobody changed
     return grouped
 
 
-def fingerprint(recording: Prepared, config: Config) -> Array:
-    """A few hundred samples of the chosen channels, at unit length."""
-    rows = [recording.channels.index(name) for name in config.channels[:8]]
-    samples = np.linspace(0, recording.eeg.shape[1] - 1, 64).astype(int)
-    x = recording.eeg[:, samples][rows].astype(float).ravel()
-    return x / (np.linalg.norm(x) or 1)
-
-
-def refuse_copies(names: Sequence[str], fingerprints: Sequence[Array]) -> None:
-    """A copy counts twice in every interval, and can lie on both sides of the split."""
-    for i, own in enumerate(fingerprints):
-        earlier = np.reshape(fingerprints[:i], (i, len(own)))
-        for twin in np.flatnonzero(earlier @ own > SAME_SIGNAL).tolist():
-            raise ValueError(
-                f"{names[twin]} and {names[i]} are identical recordings; remove one of the two"
+def assemble(parts: Sequence[Part]) -> Study:
+    """Refuses a copy, which would count twice and could lie on both sides of the split."""
+    first = parts[0]
+    fingerprints = np.array([part.fingerprint for part in parts])
+    for i, part in enumerate(parts):
+        for twin in np.flatnonzero(fingerprints[:i] @ part.fingerprint > SAME_SIGNAL).tolist():
+            raise Refusal(
+                f"{parts[twin].name} and {part.name} are identical recordings; remove one of them"
             )
+        if part.runs[0].rate_hz != first.runs[0].rate_hz:
+            raise Refusal(
+                f"{part.name} is at {part.runs[0].rate_hz:g} Hz and {first.name} at "
+                f"{first.runs[0].rate_hz:g}; cut epochs keep their rate, so resample them to one"
+            )
+
+    runs = _with_groups(parts)
+    shown = join([part.shown for part in parts])
+    run = np.repeat(np.arange(len(runs)), [len(run.words) for run in runs])
+    groups = [run.group for run in runs]
+    group = np.zeros(len(runs), int) if None in groups else metrics.codes(groups)
+    item = metrics.codes(shown.item) if shown.item.dtype.kind == "U" else shown.item
+    return Study(runs, replace(shown, run=run, group=group[run], item=item))
 
 
 class Source(NamedTuple):
     """A pair's files as they were when they were hashed."""
 
     pair: Pair
-    reading: Reading
     digest: str  # names their content, and how it is read
     stamps: dict[Path, tuple[int, ...]]
 
@@ -91,32 +110,7 @@ class Source(NamedTuple):
         """Or what was read would be stored under the name of other content."""
         for path, stamp in self.stamps.items():
             if store.stamp(path) != stamp:
-                raise ValueError(f"{path} changed while it was being read; run the command again")
-
-
-class Filtering(NamedTuple):
-    """One recording's place in the cache."""
-
-    source: Source
-    config: Config
-    path: Path
-
-    def _filter(self) -> None:
-        pair, reading, _, _ = self.source
-        signal = pairs.read_signal(pair)
-        words = pairs.words_of(pair, reading, signal)
-        with naming(pair.recording):
-            recording = prepare.prepare(pair.name, signal, words, reading, self.config)
-        self.source.refuse_if_changed()
-        recording.save(self.path)
-
-    def prepared(self) -> Prepared:
-        return store.cached(
-            self.path, partial(Prepared.load, name=self.source.pair.name), self._filter
-        )
-
-    def fill(self) -> None:
-        self.prepared()
+                raise Refusal(f"{path} changed while it was being read; run the command again")
 
 
 @dataclass(frozen=True)
@@ -145,14 +139,12 @@ class Data:
             content = [store.file_digest(path) for path in files]
             names = pair.recording.name, pair.words and pair.words.suffix
             digest = store.digest(content, names, asdict(self.reading), CODE)
-            sources.append(Source(pair, self.reading, digest, stamps))
+            sources.append(Source(pair, digest, stamps))
         return sources
 
     @cached_property
     def key(self) -> str:
-        return store.digest(
-            [pair.name for pair in self.pairs], [source.digest for source in self.sources]
-        )
+        return store.digest([(source.pair.name, source.digest) for source in self.sources])
 
     @cached_property
     def simulated(self) -> bool:
@@ -188,7 +180,7 @@ class Data:
         named = channels.named_reference(reference)
         signal = pairs.read_signal(self.pairs[0])
         if not signal.scalp:
-            raise ValueError(
+            raise Refusal(
                 f"{self.pairs[0].name} has {', '.join(signal.sensors)}, and none of those is "
                 "plainly scalp EEG; name those to use with --channels"
             )
@@ -196,37 +188,45 @@ class Data:
 
     def check_recording(self, recording: Prepared) -> None:
         if bool(recording.simulated) != self.simulated:
-            raise ValueError(
+            raise Refusal(
                 f"one of {recording.name} and {self.pairs[0].name} is simulated, and one not; "
                 "keep them in separate folders"
             )
         if recording.needs_latency and not self.latency_given:
-            raise ValueError(
+            raise Refusal(
                 f"{recording.name} is a filtered DSI-Streamer export, whose signal lags its raw "
                 "twin by about 0.133 s; use the raw export, or give --latency-s 0.133 (0 if the "
                 "onsets allow for the lag)"
             )
 
-    def filterings(self, config: Config) -> list[Filtering]:
+    def filtered_path(self, source: Source, config: Config) -> Path:
         others = sorted(set(config.channels) - set(dsi24.CHANNELS))
         settings = config.rate_hz, config.mains_hz, config.zero_phase, config.reference, others
-        names = [store.digest(source.digest, settings) for source in self.sources]
-        return [
-            Filtering(source, config, self.cache / "signals" / f"{name}.safetensors")
-            for source, name in zip(self.sources, names, strict=True)
-        ]
+        return self.cache / "signals" / f"{store.digest(source.digest, settings)}.safetensors"
 
-    def runs(self, config: Config) -> list[Run]:
-        """Every run, memory-mapped from the cache and without targets."""
-        by_recording = []
-        fingerprints = []
-        for filtering in tqdm(self.filterings(config), "filtering", delay=2, leave=False):
-            recording = filtering.prepared()
+    def prepared(self, source: Source, config: Config) -> Prepared:
+        """One recording, memory-mapped from the cache."""
+        pair = source.pair
+        path = self.filtered_path(source, config)
+
+        def make() -> None:
+            signal = pairs.read_signal(pair)
+            words = pairs.words_of(pair, self.reading, signal)
+            with naming(pair.recording):
+                recording = prepare.prepare(pair.name, signal, words, self.reading, config)
+            source.refuse_if_changed()
+            recording.save(path)
+
+        return store.cached(path, partial(Prepared.load, name=pair.name), make)
+
+    def study(self, config: Config) -> Study:
+        """Every run, after rejection and without targets."""
+        parts = []
+        for source in tqdm(self.sources, "filtering", delay=2, leave=False):
+            recording = self.prepared(source, config)
             self.check_recording(recording)
-            by_recording.append((recording.reader, prepare.cut_runs(recording, config)))
-            fingerprints.append(fingerprint(recording, config))
+            parts.append(Part.of(recording, config))
             if recording.warning and recording.name not in self.told:
                 self.told.add(recording.name)
                 tqdm.write(printable(f"{recording.name}: {recording.warning}"), sys.stderr)
-        refuse_copies([pair.name for pair in self.pairs], fingerprints)
-        return with_groups(by_recording)
+        return assemble(parts)

@@ -15,11 +15,11 @@ import numpy as np
 
 import dsi24
 from silentread import Array
-from study.data import channels, events
-from study.data.events import Markers
+from study.data import channels, markers
+from study.data.markers import Markers
 from study.data.signals import Signal, from_arrays
 from study.data.tables import Table
-from study.text import extra, is_refusal, naming
+from study.text import Refusal, extra, is_refusal, naming
 
 MAX_BYTES = 8 * 10**9  # of one recording, on disk or unpacked
 BIOSEMI_NEW_EPOCH = 1 << 16  # the Status bit that is set as saving starts, or goes on after a pause
@@ -33,7 +33,7 @@ def _damaged() -> Iterator[None]:
     except Exception as error:
         if is_refusal(error) or isinstance(error, MemoryError):
             raise
-        raise ValueError(f"it cannot be read ({error}); export it again") from error
+        raise Refusal(f"it cannot be read ({error}); export it again") from error
 
 
 def read_csv(path: Path) -> Signal:
@@ -62,20 +62,20 @@ def is_export(path: Path) -> bool:
 def open_npz(path: Path, required: Sequence[str]) -> dict[str, Array]:
     """The arrays of an npz file, by lower-case name. Never unpickles."""
     if not zipfile.is_zipfile(path):
-        raise ValueError("it is not an npz file" if path.exists() else "there is no such file")
+        raise Refusal("it is not an npz file" if path.exists() else "there is no such file")
     with _damaged(), np.load(path) as file:
         if sum(member.file_size for member in file.zip.infolist()) > MAX_BYTES:
-            raise ValueError(f"it unpacks to more than the limit of {MAX_BYTES // 10**9} GB")
+            raise Refusal(f"it unpacks to more than the limit of {MAX_BYTES // 10**9} GB")
         try:
             arrays = {name.lower(): np.asarray(file[name]) for name in file}
         except ValueError as error:
-            raise ValueError(f"{error}; save plain arrays, with text as dtype str") from None
+            raise Refusal(f"{error}; save plain arrays, with text as dtype str") from None
         for name, x in arrays.items():
             if x.dtype.kind == "S":
                 arrays[name] = np.char.decode(x, "utf-8")
     missing = [name for name in required if name not in arrays]
     if missing:
-        raise ValueError(f"it lacks {', '.join(missing)} (it has {', '.join(arrays)})")
+        raise Refusal(f"it lacks {', '.join(missing)} (it has {', '.join(arrays)})")
     return arrays
 
 
@@ -112,7 +112,7 @@ def _refuse_paused_edf(path: Path) -> None:
             starts_s.append(float(record[sum(sizes[:first]) :].partition(b"\x14")[0]))
     gaps = np.flatnonzero(np.abs(np.diff(starts_s) - float(head[244:252])) > 0.001)
     if len(gaps):
-        raise ValueError(
+        raise Refusal(
             f"it is a discontinuous EDF+D file, with a pause after {starts_s[gaps[0]]:g} s; "
             "export each part as a continuous file, with its own words"
         )
@@ -122,7 +122,7 @@ def _refuse_segments(path: Path) -> None:
     """MNE joins BrainVision's segments as if they were one recording."""
     header = path.read_text("latin-1")
     if re.search(r"(?im)^\s*(SegmentationType\s*=\s*(?!NOT)\w|Averaged\s*=\s*YES)", header):
-        raise ValueError(
+        raise Refusal(
             "it is a segmented BrainVision export; export the continuous data, or save the "
             "segments as MNE epochs"
         )
@@ -161,7 +161,7 @@ def _with_epoch_labels(signal: Signal, epochs: Any) -> Signal:
 def _with_annotations(signal: Signal, raw: Any, suffix: str) -> Signal:
     notes = raw.annotations
     texts = [str(description) for description in notes.description]
-    found = events.sort_annotations(
+    found = markers.sort_annotations(
         Markers.of(notes.onset - raw.first_time, texts, notes.duration), eeglab=suffix == ".set"
     )
     return replace(signal, annotations=found.markers).with_lost(found.bad, found.breaks.time_s)
@@ -188,7 +188,7 @@ def read_mne(path: Path) -> Signal:
     lines = [i for i, kind in enumerate(kinds) if kind == "stim" or channels.is_trigger(names[i])]
     rows = [i for i in range(len(names)) if i not in lines]
     if "eeg" not in kinds:
-        raise ValueError("it has no EEG channel; set the channels' types")
+        raise Refusal("it has no EEG channel; set the channels' types")
     signal = from_arrays(
         (1e6 * x[..., rows, :]).astype(np.float32),
         float(data.info["sfreq"]),
@@ -248,7 +248,7 @@ def read_h5(path: Path) -> Signal:
 
     signal = from_arrays(eeg, rate, labels.values())
     if stamps_s.shape != signal.lost.shape:
-        raise ValueError(f"it has {len(signal.lost)} samples but {len(stamps_s)} time stamps")
+        raise Refusal(f"it has {len(signal.lost)} samples but {len(stamps_s)} time stamps")
     clock_s, unsure = sample_clock(stamps_s, rate)
     onset_s = np.interp(start_s, clock_s, np.arange(len(clock_s)), np.nan, np.nan) / rate
     same_for_all = notes.get("isi_duration", ""), notes.get("subject_id", "")
@@ -282,7 +282,7 @@ def files_of(path: Path) -> list[Path]:
         others = _later_parts(path)
     files = [path, *sorted({other for other in others if other.is_file()})]
     if sum(file.stat().st_size for file in files if file.suffix != ".fdt") > MAX_BYTES:
-        raise ValueError(f"{path} is larger than the limit of {MAX_BYTES // 10**9} GB; cut it up")
+        raise Refusal(f"{path} is larger than the limit of {MAX_BYTES // 10**9} GB; cut it up")
     return files
 
 
@@ -304,7 +304,7 @@ def _later_parts(path: Path) -> list[Path]:
 
 def read_signal(path: Path) -> Signal:
     if path.suffix.lower() not in READERS:
-        raise ValueError(f"{path} is not a recording: those end in {', '.join(READERS)}")
+        raise Refusal(f"{path} is not a recording: those end in {', '.join(READERS)}")
     files_of(path)  # refuses one that is too large
     with naming(path):
         signal = READERS[path.suffix.lower()](path)

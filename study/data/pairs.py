@@ -10,13 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 import dsi24
-from study.data import events, formats
-from study.data.events import Markers
-from study.data.reading import Reading
+from study.data import formats, markers, onsets
+from study.data.markers import Markers
 from study.data.signals import Signal
 from study.data.tables import Table, find_header, parse_table, read_text
-from study.data.words import Words, from_markers, from_table, read_words
-from study.text import extra, naming
+from study.data.words import Reading, Words, from_markers, from_table, read_words
+from study.text import Refusal, extra, naming
 
 WORD_FILES = (".tsv", ".csv", ".txt")  # where a recording has several, in this order
 OUR_FILES = ("predictions.npz", "results.csv")
@@ -119,21 +118,21 @@ def _reading_tasks(pairs: list[Pair], reading: Reading) -> list[Pair]:
         found = re.search(r"_task-([a-zA-Z0-9]+)", pair.recording.name)
         return found[1] if found else ""
 
-    def has_words(path: Path) -> bool:
+    def lists_words(path: Path) -> bool:
         if reading.word_prefix is not None:
             return f"\t{reading.word_prefix}".casefold() in _start(path).casefold()
         return path.suffix.lower() == ".txt" or _names_column(path, reading.word_column)
 
     if len(set(map(task, pairs))) == 1:
         return pairs
-    with_words = {task(pair) for pair in pairs if pair.words and has_words(pair.words)}
+    with_words = {task(pair) for pair in pairs if pair.words and lists_words(pair.words)}
     return [p for p in pairs if not with_words or task(p) in with_words or not task(p)]
 
 
 def find_pairs(place: Path, reading: Reading) -> list[Pair]:
     """Each recording in a folder and its subfolders, or one recording, with its tables."""
     if not place.exists():
-        raise ValueError(f"{place} does not exist")
+        raise Refusal(f"{place} does not exist")
     root = place if place.is_dir() else place.parent
     files = _files(place)
     first_parts = [path for path in (files if place.is_dir() else []) if path.suffix == ".fif"]
@@ -164,7 +163,7 @@ def find_pairs(place: Path, reading: Reading) -> list[Pair]:
         )
         pairs.append(pair)
     if not pairs:
-        raise ValueError(f"{place} holds no recording ({', '.join(formats.READERS)})")
+        raise Refusal(f"{place} holds no recording ({', '.join(formats.READERS)})")
     return _reading_tasks(pairs, reading)
 
 
@@ -185,10 +184,10 @@ def _with_channels(signal: Signal, table: Table) -> Signal:
     kinds = dict(zip(names, (kind.upper() for kind in table.column("type")), strict=True))
     status = dict(zip(names, (mark.lower() for mark in table.column("status")), strict=True))
     if not set(names) & set(signal.sensors):
-        raise ValueError(f"it names none of the channels {', '.join(signal.sensors)}; use those")
+        raise Refusal(f"it names none of the channels {', '.join(signal.sensors)}; use those")
     for mark in status.values():
         if mark not in ("good", "bad", "n/a", ""):
-            raise ValueError(f"status is {mark!r}; use good or bad")
+            raise Refusal(f"status is {mark!r}; use good or bad")
     typed = {name: kind for name, kind in kinds.items() if kind not in ("", "N/A")}
     typed_eeg = [
         name
@@ -210,7 +209,7 @@ def _with_electrodes(signal: Signal, table: Table) -> Signal:
     return replace(signal, positions=known or signal.positions)
 
 
-def _listed_events(pair: Pair, only_marks: bool = False) -> events.Annotations | None:
+def _listed_events(pair: Pair, only_marks: bool = False) -> markers.Annotations | None:
     """What a BIDS events table lists by onset and trial_type, as annotations."""
     if pair.events is None or not _names_column(pair.events, "trial_type"):
         return None
@@ -219,12 +218,12 @@ def _listed_events(pair: Pair, only_marks: bool = False) -> events.Annotations |
         return None
     with naming(pair.events):
         kinds = table.column("trial_type")
-        if only_marks and not any(map(events.may_be_a_mark, kinds)):
+        if only_marks and not any(map(markers.may_be_a_mark, kinds)):
             return None  # its times are not needed, so they cannot refuse it
         onset_s = table.numbers("onset")
         duration_s = np.nan_to_num(table.numbers("duration"))
     listed = Markers.of(onset_s, kinds, duration_s)
-    return events.sort_annotations(listed[~np.isnan(listed.time_s)])
+    return markers.sort_annotations(listed[~np.isnan(listed.time_s)])
 
 
 def read_signal(pair: Pair) -> Signal:
@@ -236,11 +235,15 @@ def read_signal(pair: Pair) -> Signal:
             with naming(path):
                 signal = apply(signal, table)
         elif path:
-            raise ValueError(f"{path}: no column is named name; put the channels' names in one")
+            raise Refusal(f"{path}: no column is named name; put the channels' names in one")
     listed = _listed_events(pair, only_marks=True)
     if listed and not signal.epoch_samples:
         signal = signal.with_lost(listed.bad, listed.breaks.time_s)
     return signal
+
+
+def has_words(pair: Pair, reading: Reading, signal: Signal) -> bool:
+    return bool(pair.words or signal.table or reading.word_prefix is not None)
 
 
 def words_of(pair: Pair, reading: Reading, signal: Signal | None = None) -> Words:
@@ -255,7 +258,9 @@ def words_of(pair: Pair, reading: Reading, signal: Signal | None = None) -> Word
             return from_markers(sources, reading.word_prefix)
         if signal.table:
             return from_table(signal.table, reading)
-    raise ValueError(
+        if reading.markers_suffice:
+            return onsets.unknown_words(signal, reading.event)
+    raise Refusal(
         f"{pair.recording} has no words: put them in {pair.recording.stem}.tsv, .csv or .txt "
         "beside it, take them from annotations with --word-prefix, or move it out of the folder"
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +15,11 @@ import dsi24
 import silentread
 from silentread import Array, Config, Run
 from study import store
-from study.data import channels, markers
-from study.data.reading import Reading
+from study.data import channels, onsets
+from study.data.shown import Shown
 from study.data.signals import Signal
-from study.data.words import Words
+from study.data.words import Reading, Words
+from study.text import Refusal
 
 RUN_WORDS = 600  # §2.2
 CLEAR_HUM = 3  # times the power beside the mains frequency
@@ -27,10 +28,10 @@ CLEAR_HUM = 3  # times the power beside the mains frequency
 # Which mains frequency to filter out
 
 
-def hum(signal: Signal) -> dict[str, float]:
+def hum(signal: Signal) -> dict[int, float]:
     """Power at 50 and 60 Hz over the power beside them, in the median channel."""
     if signal.epoch_samples or signal.rate < 140 or signal.length_s < 2 or not signal.scalp:
-        return {"50": 1.0, "60": 1.0}
+        return {50: 1.0, 60: 1.0}
     minute = np.nan_to_num(
         [signal.sensors[name][: round(60 * signal.rate)] for name in signal.scalp]
     )
@@ -39,14 +40,14 @@ def hum(signal: Signal) -> dict[str, float]:
     for mains in (50, 60):
         away_hz = np.abs(hz - mains)
         beside = np.median(power[:, (away_hz > 2.5) & (away_hz < 6.5)], axis=1) + 1e-30
-        ratios[str(mains)] = float(np.median(power[:, away_hz.argmin()] / beside))
+        ratios[mains] = float(np.median(power[:, away_hz.argmin()] / beside))
     return ratios
 
 
-def mains_hz(hums: list[dict[str, float]]) -> float:
+def mains_hz(hums: list[dict[int, float]]) -> float:
     """The paper's 50 Hz, unless the data clearly hum at 60. Headers are unreliable."""
-    at_50 = float(np.median([ratios["50"] for ratios in hums]))
-    at_60 = float(np.median([ratios["60"] for ratios in hums]))
+    at_50 = float(np.median([ratios[50] for ratios in hums]))
+    at_60 = float(np.median([ratios[60] for ratios in hums]))
     return 60.0 if at_60 > CLEAR_HUM * max(at_50, 1) else 50.0
 
 
@@ -94,10 +95,11 @@ class Prepared:
     def load(cls, path: Path, name: str) -> Prepared:
         tensors, notes = store.load(path)
         del notes["format"]
-        stored = notes | {key: x.numpy() for key, x in tensors.items()}
-        if {"name", *stored} != {field.name for field in fields(cls)}:
-            raise store.Damaged(f"{path} is damaged: it holds no prepared recording")
-        return cls(name=name, **stored)
+        notes |= {key: x.numpy() for key, x in tensors.items()}
+        try:
+            return cls(name=name, **notes)
+        except TypeError:
+            raise store.Damaged(f"{path} is damaged: it holds no prepared recording") from None
 
 
 def _resample_lost(lost: Array, rate: float, new_rate: float, new_length: int) -> Array:
@@ -116,7 +118,7 @@ def _referenced(signal: Signal, names: list[str], reference: str) -> tuple[Array
     has_nan = {name for name, x in sensors.items() if not np.isfinite(x).all()}
     for name in against:
         if name in has_nan:
-            raise ValueError(
+            raise Refusal(
                 f"channel {name} has NaN or infinite values; mark it bad, or choose another "
                 "--reference"
             )
@@ -131,9 +133,9 @@ def _referenced(signal: Signal, names: list[str], reference: str) -> tuple[Array
             for other, weight in repairs[name].items():
                 eeg[row] += np.float64(weight) * sensors[other]
         elif name in signal.bad:
-            broken[name] = "bad"
+            broken[name] = "is marked bad, and too few positions are known: add an electrodes.tsv"
         elif name in has_nan:
-            broken[name] = "NaN"
+            broken[name] = "has NaN or infinite values; mark it bad"
         else:
             eeg[row] = sensors[name]
     if against:
@@ -144,8 +146,8 @@ def _referenced(signal: Signal, names: list[str], reference: str) -> tuple[Array
 def prepare(name: str, signal: Signal, words: Words, reading: Reading, config: Config) -> Prepared:
     """§2.4: place the words, filter and resample. Cut epochs count as filtered already."""
     if reading.item_column and words.item is None:
-        raise ValueError(f"its words come from no table, so it has no {reading.item_column} column")
-    onset_s = markers.onsets_s(signal, words, reading.event)
+        raise Refusal(f"its words come from no table, so it has no {reading.item_column} column")
+    onset_s = onsets.onsets_s(signal, words, reading.event)
     names = [name for name in signal.sensors if name in config.channels]
     names += [name for name in signal.scalp if name in dsi24.CHANNELS and name not in names]
     names.sort(key=[*dsi24.CHANNELS, *signal.sensors].index)
@@ -174,7 +176,7 @@ def prepare(name: str, signal: Signal, words: Words, reading: Reading, config: C
         epoch_zero_s=float(signal.annotations.time_s[0]) if signal.epoch_samples else 0.0,
         simulated=signal.simulated,
         needs_latency=signal.lags and words.onset is not None and not words.are_markers,
-        warning=markers.why_unplaced(signal, words, onset_s),
+        warning=onsets.why_unplaced(signal, words, onset_s),
         person=words.person,
         unusable=words.unusable,
         words=words.word,
@@ -229,35 +231,30 @@ def _check_columns(recording: Prepared, config: Config) -> None:
     }
     for column, problem in recording.unusable.items():
         if needed[column]:
-            raise ValueError(f"{recording.name}: in its words file, {problem}")
+            raise Refusal(f"{recording.name}: in its words file, {problem}")
 
 
 def _check_channels(recording: Prepared, config: Config) -> None:
     missing = [name for name in config.channels if name not in recording.channels]
     if missing:
-        raise ValueError(
+        raise Refusal(
             f"{recording.name} has no channel {', '.join(missing)}; name those to use with "
             "--channels, or give --channels all"
         )
     for name in config.channels:
-        if recording.broken.get(name) == "NaN":
-            raise ValueError(
-                f"{recording.name}: channel {name} has NaN or infinite values; mark it bad, or "
-                "leave it out with --channels"
-            )
         if name in recording.broken:
-            raise ValueError(
-                f"{recording.name}: channel {name} is marked bad, and too few positions are known "
-                "to interpolate it; add an electrodes.tsv, or leave it out with --channels"
+            raise Refusal(
+                f"{recording.name}: channel {name} {recording.broken[name]}, or leave it out with "
+                "--channels"
             )
     rows = [recording.channels.index(name) for name in config.channels]
     spread_uv = np.median(recording.spread_uv[rows])
     if spread_uv < 1e-9:
-        raise ValueError(
+        raise Refusal(
             f"{recording.name}: the signal is flat; choose other --channels or another --reference"
         )
     if spread_uv < 0.1:
-        raise ValueError(
+        raise Refusal(
             f"{recording.name}: the signal varies by {spread_uv:.1g} and looks like volts or "
             "millivolts; give µV"
         )
@@ -311,7 +308,6 @@ def cut_runs(recording: Prepared, config: Config) -> list[Run]:
             offsets=None if whole.offsets is None else whole.offsets[rows],
             words=[whole.words[i] for i in rows],
             excluded=~whole.included[rows],
-            items=recording.items and [recording.items[i] for i in rows],
             reasons=[whole.reasons[i] for i in rows],
             isi_s=None if np.isnan(isi_s).all() else float(np.nanmedian(isi_s)),
             group=groups[rows[0]] or None,
@@ -319,8 +315,18 @@ def cut_runs(recording: Prepared, config: Config) -> list[Run]:
         )
         runs.append(run)
     if all(run.included.sum() < 2 for run in runs):
-        raise ValueError(
+        raise Refusal(
             f"{whole.name}: every trial is rejected, because "
             f"{why_rejected(recording, runs, config)}"
         )
     return runs
+
+
+def table(recording: Prepared, runs: list[Run]) -> Shown:
+    """The recording's rows. Its sentences and pauses go on from one run to the next."""
+    columns = {"is_trial": np.concatenate([run.included for run in runs])}
+    if recording.items:
+        columns["item"] = np.array(recording.items)
+    if not recording.epoch_samples:
+        columns["onset"] = recording.onset_s
+    return Shown.of(np.array(recording.words), np.zeros(len(recording.words), int), **columns)

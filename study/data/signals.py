@@ -9,9 +9,10 @@ import numpy as np
 
 import dsi24
 from silentread import Array
-from study.data import channels, events
-from study.data.events import Line, Markers
+from study.data import channels
+from study.data.markers import Line, Markers, read_line
 from study.data.tables import Table
+from study.text import Refusal
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,15 +52,27 @@ class Signal:
         return found
 
     @property
+    def line_faults(self) -> list[str]:
+        faults = []
+        for line in self.lines:
+            if line.floating:
+                faults.append(f"the {line.name} line holds only noise")
+            elif line.rests_high:
+                faults.append(f"the {line.name} line rests high, so --event must name an edge")
+            elif line.glitches:
+                faults.append(f"{line.glitches} spikes on the {line.name} line count as glitches")
+        return faults
+
+    @property
     def length_s(self) -> float:
         return len(self.lost) / self.rate
 
     def with_line(self, name: str, x: Array) -> Signal:
         if x.shape != self.lost.shape:
-            raise ValueError(f"{name} is {x.shape}, not {self.lost.shape}")
+            raise Refusal(f"{name} is {x.shape}, not {self.lost.shape}")
         if self.epoch_samples:
             return self
-        return replace(self, lines=(*self.lines, events.read_line(name, x, self.rate)))
+        return replace(self, lines=(*self.lines, read_line(name, x, self.rate)))
 
     def with_lost(self, bad: Markers, breaks_s: Sequence[float] | Array = ()) -> Signal:
         """With stretches lost, and a lost sample at each break, so that no window spans one."""
@@ -96,20 +109,20 @@ def from_arrays(
     """From µV as (channels, samples), or as (trials, channels, samples) from `tmin` on."""
     names = [dsi24.site(str(label)) for label in labels]
     if x.ndim not in (2, 3) or x.shape[-2] != len(names) or x.shape[-1] < 2 or not x.size:
-        raise ValueError(f"eeg is {x.shape}, not ([trials,] {len(names)} channels, samples)")
+        raise Refusal(f"eeg is {x.shape}, not ([trials,] {len(names)} channels, samples)")
     if not 16 <= rate <= 50_000:
-        raise ValueError(f"its rate is {rate:g}; give Hz, from 16 to 50,000")
+        raise Refusal(f"its rate is {rate:g}; give Hz, from 16 to 50,000")
     typed_eeg = [name for i, name in enumerate(names) if is_eeg is None or is_eeg[i]]
     for name in (*channels.scalp(typed_eeg), *dsi24.EARS):
         if names.count(name) > 1:
-            raise ValueError(f"two channels are both {name}; rename one")
+            raise Refusal(f"two channels are both {name}; rename one")
 
     x = x.astype(np.float32, copy=False)
     period = 0
     zeros = Markers()
     if x.ndim == 3:
         if tmin is None or not -x.shape[2] / rate < tmin < 1:
-            raise ValueError(f"tmin is {tmin}; cut epochs need their start, in seconds from onset")
+            raise Refusal(f"tmin is {tmin}; cut epochs need their start, in seconds from onset")
         period = x.shape[2] + 1
         zeros = Markers.of((np.arange(len(x)) * period - round(tmin * rate)) / rate, ["1"] * len(x))
         x = np.pad(x, ((0, 0), (0, 0), (0, 1))).transpose(1, 0, 2).reshape(len(names), -1)

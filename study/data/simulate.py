@@ -22,6 +22,7 @@ from silentread import Array
 from study import store
 from study.data.tables import read_text
 from study.data.words import split_words
+from study.text import Refusal
 
 RATE = 600
 STORIES = Path(__file__).parent / "stories"
@@ -212,13 +213,13 @@ def simulate(
     each: Callable[..., Iterable] = _one_by_one,
 ) -> None:
     """Write an ordinary data folder of simulated runs."""
-    if folder.exists() and (folder.is_file() or any(folder.glob("[!.]*"))):
-        raise ValueError(f"{folder} is not an empty folder, and data are never overwritten")
+    if store.is_occupied(folder):
+        raise Refusal(f"{folder} is not an empty folder, and data are never overwritten")
     if seed < 0:
-        raise ValueError(f"seed is {seed}; choose one from 0 up")
+        raise Refusal(f"seed is {seed}; choose one from 0 up")
     texts = passages(text)
     if not 1 <= runs <= len(texts):
-        raise ValueError(
+        raise Refusal(
             f"the text gives {len(texts)} runs of about 600 words, not {runs}; "
             "choose fewer runs, or a longer --text"
         )

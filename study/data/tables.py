@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from silentread import Array
+from study.text import Refusal
 
 MAX_BYTES = 20_000_000
 SEPARATORS = "\t;,"
@@ -36,14 +37,14 @@ BLANK = (
 def read_text(path: Path) -> str:
     """A file's text, in one Unicode form and without invisible characters."""
     if path.stat().st_size > MAX_BYTES:
-        raise ValueError(
+        raise Refusal(
             f"{path} is larger than the limit of {MAX_BYTES // 10**6} MB; "
             "save only the columns in use"
         )
     try:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8; save it as UTF-8") from None
+        raise Refusal(f"{path} is not UTF-8; save it as UTF-8") from None
     return re.sub("[\0\u00ad\u200b\u2060\ufeff\x1a]", "", unicodedata.normalize("NFC", text))
 
 
@@ -76,28 +77,26 @@ class Table:
         found = [[row[i] if i < len(row) else "" for row in self.rows] for i in places]
         cells, *others = found or [[""] * len(self.rows)]
         if any(other != cells for other in others):
-            raise ValueError(f"two columns are named {name}; rename one")
+            raise Refusal(f"two columns are named {name}; rename one")
         for cell in cells:
             if "\n" in cell:
-                raise ValueError(f"the quote in {cell[:20]!r} runs over rows; separate with tabs")
+                raise Refusal(f"the quote in {cell[:20]!r} runs over rows; separate with tabs")
         return cells
 
     def numbers(self, name: str) -> Array:
         """A column with points or with commas as the decimal mark. An empty cell is NaN."""
         cells = ["" if x.lower() in BLANK else x.replace("−", "-") for x in self.column(name)]
         if any("," in cell for cell in cells) and any("." in cell for cell in cells):
-            raise ValueError(
-                f"{name} has both points and commas; save it with no thousands separator"
-            )
+            raise Refusal(f"{name} has both points and commas; save it with no thousands separator")
         values = np.full(len(cells), math.nan)
         for i, cell in enumerate(cells):
             if cell:
                 try:
                     values[i] = float(cell.replace(",", "."))
                 except ValueError:
-                    raise ValueError(f"{name} has {cell!r}; give numbers, in seconds") from None
+                    raise Refusal(f"{name} has {cell!r}; give numbers, in seconds") from None
         if np.any(np.abs(values) > 1e15):
-            raise ValueError(f"{name} reaches {np.nanmax(np.abs(values)):g}; give seconds")
+            raise Refusal(f"{name} reaches {np.nanmax(np.abs(values)):g}; give seconds")
         return values
 
     def time_column(self, name: str) -> str:
@@ -177,12 +176,12 @@ def parse_table(text: str, column: str) -> Table | None:
     try:
         header, *rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
     except csv.Error as error:
-        raise ValueError(
+        raise Refusal(
             f"line {first_line + reader.line_num} cannot be split ({error}); separate with tabs"
         ) from None
     for row in rows:
         if any(row[len(header) :]):
-            raise ValueError(
+            raise Refusal(
                 f"the row {row[: len(header) + 1]} has more cells than the header; put quotes "
                 "around a cell that holds the separator"
             )

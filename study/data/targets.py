@@ -14,8 +14,8 @@ import llama_embed
 from eval import core
 from silentread import Array, Config, Run
 from study import store
+from study.data.folder import CODE
 
-CODE = store.code_digest("llama_embed.py", "study/data/targets.py")
 BATCH_RUNS = 32  # embedded together: this bounds memory, however many runs there are
 
 
@@ -35,84 +35,55 @@ def _read(path: Path) -> Array:
     return tensors["targets"].numpy()
 
 
-def _is_whole(path: Path) -> bool:
-    try:
-        _read(path)
-    except (FileNotFoundError, store.Damaged):
-        return False
-    return True
-
-
-@dataclass(frozen=True, eq=False)
-class TableRows:
-    """table[rows], made only as far as it is indexed."""
-
-    table: Array
-    rows: Array
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: Array | slice) -> Array:
-        return self.table[self.rows[index]]
-
-
 @dataclass(frozen=True)
 class Embedder:
     """Where and how hidden states are computed, and where they are kept."""
 
-    cache: Path
+    folder: Path
     device: torch.device
     dtype: torch.dtype
     exact: bool  # float32 was asked for; otherwise states of either precision will do
 
-    def with_targets(self, runs: Sequence[Run], llm: str, layer: int) -> list[Run]:
-        how = store.digest(model_digest(llm), layer, self.exact and layer > 0, CODE)
-        folder = self.cache / "targets"
-        paths = [folder / f"{store.digest(run.words, how)}.safetensors" for run in runs]
-        if not all(map(_is_whole, paths)):
-            with store.lock(folder / how):
-                texts = {path: run.words for path, run in zip(paths, runs, strict=True)}
-                missing = {path: words for path, words in texts.items() if not _is_whole(path)}
-                self._embed(missing, llm, layer)
-        return [replace(run, targets=_read(path)) for run, path in zip(runs, paths, strict=True)]
+    def with_targets(self, runs: Sequence[Run], config: Config) -> list[Run]:
+        layer = config.layer
+        how = store.digest(model_digest(config.llm), layer, self.exact and layer > 0, CODE)
+        paths = [self.folder / f"{store.digest(run.words, how)}.safetensors" for run in runs]
+        texts = {path: run.words for path, run in zip(paths, runs, strict=True)}
 
-    def with_linear_targets(
-        self, runs: Sequence[Run], every_run: Sequence[Run], config: Config
-    ) -> list[Run]:
-        """The linear decoder's: at layer 0, the mean of each core word's token embeddings.
+        def embed_missing() -> None:
+            missing = [path for path in texts if store.if_whole(_read, path) is None]
+            batches = [missing[i : i + BATCH_RUNS] for i in range(0, len(missing), BATCH_RUNS)]
+            blocks = layer * len(batches)
+            with tqdm(desc=f"embedding layer {layer}", total=blocks, delay=2, leave=False) as bar:
+                for batch in batches:
+                    states = llama_embed.embed(
+                        [texts[path] for path in batch],
+                        config.llm,
+                        [layer],
+                        device=self.device,
+                        dtype=self.dtype,
+                        on_block=bar.update,
+                    )[layer]
+                    for path in batch:
+                        store.save(path, {"targets": states.pop(0)})
 
-        One table serves `every_run` of a study, however it is split.
+        states = store.cached(self.folder / how, lambda _: [*map(_read, paths)], embed_missing)
+        return [replace(run, targets=own) for run, own in zip(runs, states, strict=True)]
+
+    def linear_targets(self, runs: Sequence[Run], config: Config) -> tuple[list[Array], Array]:
+        """A table in blocks of rows, and (L,) the row of each word of the runs.
+
+        At layer 0 a row is the mean of a core word's token embeddings, or else a word's state.
         """
         if config.layer > 0:
-            return self.with_targets(runs, config.llm, config.layer)
-        cores = sorted({core(word) for run in every_run for word in run.words})
-        name = store.digest(model_digest(config.llm), cores, CODE)
-        path = self.cache / "targets" / f"{name}.safetensors"
+            blocks = [run.targets for run in self.with_targets(runs, config)]
+            return blocks, np.arange(sum(map(len, blocks)))
+        cores = [core(word) for run in runs for word in run.words]
+        distinct, row = np.unique(cores, return_inverse=True)
+        words = distinct.tolist()
+        path = self.folder / f"{store.digest(model_digest(config.llm), words, CODE)}.safetensors"
 
-        def make() -> None:
-            store.save(path, {"targets": llama_embed.mean_embeddings(cores, config.llm)})
+        def embed() -> None:
+            store.save(path, {"targets": llama_embed.mean_embeddings(words, config.llm)})
 
-        table = store.cached(path, _read, make)
-        row = {word: i for i, word in enumerate(cores)}
-        return [
-            replace(run, targets=TableRows(table, np.array([row[core(w)] for w in run.words])))
-            for run in runs
-        ]
-
-    def _embed(self, texts: dict[Path, Sequence[str]], llm: str, layer: int) -> None:
-        paths = list(texts)
-        batches = [paths[i : i + BATCH_RUNS] for i in range(0, len(paths), BATCH_RUNS)]
-        blocks = layer * len(batches)
-        with tqdm(desc=f"embedding layer {layer}", total=blocks, delay=2, leave=False) as bar:
-            for batch in batches:
-                states = llama_embed.embed(
-                    [texts[path] for path in batch],
-                    llm,
-                    [layer],
-                    device=self.device,
-                    dtype=self.dtype,
-                    on_block=bar.update,
-                )[layer]
-                for path in batch:
-                    store.save(path, {"targets": states.pop(0)})
+        return [store.cached(path, _read, embed)], row

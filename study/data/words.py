@@ -13,9 +13,8 @@ from typing import TypeVar
 import numpy as np
 
 from silentread import Array
-from study.data import events
-from study.data.events import Markers
-from study.data.reading import Reading
+from study.data import markers
+from study.data.markers import Markers
 from study.data.tables import (
     BLANK,
     Table,
@@ -26,16 +25,30 @@ from study.data.tables import (
     parse_table,
     read_text,
 )
-from study.text import naming
+from study.text import Refusal, naming
 
 T = TypeVar("T")
 
+UNKNOWN = "(unknown)"  # stands for each word of a recording that has only markers
 NO_WORD = ("", "n/a", "N/A", "NULL", "NA", "NaN", "nan")  # "null" and "None" are words
 YES = ("1", "1.0", "1,0", "true", "yes", "y", "x")
 NO = ("0", "0.0", "0,0", "false", "no", "n")
 PERSON_COLUMNS = ("subject", "participant", "subject_id", "participant_id")
 LONGEST_WORD_S = 40  # a clock that usually steps further than this counts milliseconds
 FEWEST_IN_GROUP = 20  # words in a row; a `group` that changes faster is a condition of the words
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a folder's files. Each is a flag of the commands."""
+
+    word_column: str = "word"
+    where: tuple[str, ...] = ()  # COLUMN=VALUE: a row must have one of each column's values
+    time_column: str | None = None  # on the stimulus program's clock
+    event: tuple[str, ...] = ()  # the codes of the words' markers, or "all" or "none"
+    item_column: str | None = None  # what must stay on one side of the split
+    word_prefix: str | None = None  # the words are the annotations that start with it
+    markers_suffice: bool = False  # for `decode --words`: a recording needs no words of its own
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +68,7 @@ class Words:
     is_word: Array | None = None  # for each row of the table, since a blank one may have an epoch
     are_markers: bool = False  # the words come from annotations
     event_applied: bool = False  # --event has picked the table's rows
-    clock_in_ms: bool = False  # shown_at was given in milliseconds
+    other_onset: Array | None = None  # of the table's rows that are no words
     clock_columns: Sequence[str] = ()  # columns that look like a --time-column
 
 
@@ -66,13 +79,13 @@ def split_words(text: str) -> list[str]:
 
 def _check_words(words: Sequence[str], where: Sequence[str] = ()) -> None:
     if not words and where:
-        raise ValueError("it holds no words that pass --where; ask for other values")
+        raise Refusal("it holds no words that pass --where; ask for other values")
     if not words:
-        raise ValueError("it holds no words; name the column that has them with --word-column")
+        raise Refusal("it holds no words; name the column that has them with --word-column")
     numbered = [word for word in words if word[-1:].isdigit()]
     labels = [word for word in numbered if re.search(r"_\d+_\d+$", word)]
     if labels or len(numbered) > len(words) / 2:
-        raise ValueError(
+        raise Refusal(
             f"words such as {(labels or numbered)[0]!r} look like labels, and the decoder would "
             "train on their digits; give the words as shown (docs/data.md has a recipe for DERCo)"
         )
@@ -90,7 +103,7 @@ def _passes_where(table: Table, tests: Sequence[str]) -> Array:
     passes = np.ones(len(table.rows), bool)
     for name, values in wanted.items():
         if not table.has(name):
-            raise ValueError(f"no column is named {name}, which --where asks for")
+            raise Refusal(f"no column is named {name}, which --where asks for")
         passes &= np.array([cell.casefold() in values for cell in table.column(name)], bool)
     return passes
 
@@ -99,9 +112,9 @@ def _has_event(table: Table, reading: Reading) -> Array:
     """A BIDS table lists the markers itself, so --event can pick its rows."""
     picked = np.zeros(len(table.rows), bool)
     lists_markers = table.has("onset") and not reading.time_column
-    if reading.event and lists_markers and not events.is_none(reading.event):
+    if reading.event and lists_markers and not markers.is_keyword(reading.event, "none", "all"):
         for name in ("trial_type", "value"):
-            picked |= events.have_code(np.array(table.column(name), object), reading.event)
+            picked |= markers.have_code(np.array(table.column(name), object), reading.event)
     return picked
 
 
@@ -119,7 +132,7 @@ def _is_word(table: Table, reading: Reading) -> Array:
         elif time.lower() in BLANK:
             is_word[i] = True
         else:
-            is_word[i] = (word, time) not in seen and not events.is_plainly_a_mark(word)
+            is_word[i] = (word, time) not in seen and not markers.is_plainly_a_mark(word)
             seen.add((word, time))
     return is_word
 
@@ -133,7 +146,7 @@ def _rising(table: Table, name: str) -> Array | None:
         known = values[~np.isnan(values)]
         back = np.flatnonzero(np.diff(known) <= 0)
         if len(back):
-            raise ValueError(
+            raise Refusal(
                 f"{name} goes from {known[back[0]]:g} to {known[back[0] + 1]:g}; give one row "
                 "for each word, in reading order, or pick the words' rows with --where"
             )
@@ -148,7 +161,7 @@ def counts_milliseconds(times: Array) -> bool:
 def _interval(table: Table, name: str) -> Array | None:
     values = table.seconds(name)
     if values is not None and not 0 <= np.nanmedian(values) < 15:
-        raise ValueError(
+        raise Refusal(
             f"{name} is typically {np.nanmedian(values):g}; give seconds, or name the column "
             f"{name}_ms if it is in milliseconds"
         )
@@ -160,7 +173,7 @@ def _clock_columns(table: Table) -> list[str]:
     clocks = []
     for name in table.header:
         if re.search(r"(?i)started$|onset.?time", name):
-            with suppress(ValueError):
+            with suppress(Refusal):
                 times = _rising(table, name)
                 if times is not None and np.isnan(times).mean() < 0.5:
                     clocks.append(name)
@@ -173,7 +186,7 @@ def _groups(table: Table, name: str) -> list[str] | None:
     if all(empty):
         return None
     if any(empty):
-        raise ValueError(f"group is empty for word {empty.index(True) + 1}; fill in every row")
+        raise Refusal(f"group is empty for word {empty.index(True) + 1}; fill in every row")
     stretches = len(list(itertools.groupby(groups, str.casefold)))
     comes_back = stretches > len({cell.casefold() for cell in groups})
     return None if comes_back and len(groups) < FEWEST_IN_GROUP * stretches else groups
@@ -184,11 +197,11 @@ def _items(table: Table, column: str | None) -> list[str] | None:
     if column is None:
         return None
     if not table.has(column):
-        raise ValueError(f"no column is named {column}, which --item-column asks for")
+        raise Refusal(f"no column is named {column}, which --item-column asks for")
     cells = [cell.casefold() for cell in table.column(column)]
     for number, cell in enumerate(cells, 1):
         if cell in ("", "n/a", "null"):
-            raise ValueError(f"{column} is empty for word {number}; fill in every row")
+            raise Refusal(f"{column} is empty for word {number}; fill in every row")
     return [re.sub(r"^0*(\d+)([.,]0+)?$", r"\1", cell) for cell in cells]
 
 
@@ -206,14 +219,14 @@ def _excluded(table: Table) -> Array:
     flags = [cell.casefold() for cell in table.column("exclude")]
     for flag in flags:
         if flag not in YES + NO + BLANK:
-            raise ValueError(f"exclude is {flag!r}; use 1 or 0")
+            raise Refusal(f"exclude is {flag!r}; use 1 or 0")
     return np.isin(flags, YES)
 
 
 def from_table(table: Table, reading: Reading) -> Words:
     for flag, name in (("word", reading.word_column), ("time", reading.time_column)):
         if name and not table.has(table.time_column(name)):
-            raise ValueError(
+            raise Refusal(
                 f"no column is named {name}; name one of {', '.join(table.header[:30])} with "
                 f"--{flag}-column"
             )
@@ -221,6 +234,7 @@ def from_table(table: Table, reading: Reading) -> Words:
     picked = is_word & _has_event(table, reading)
     is_word = picked.copy() if picked.any() else is_word
     is_word[is_word] = _is_word(table.keep(is_word), reading)
+    others = table.keep(~is_word)
     table = table.keep(is_word)
     words = ["" if cell in NO_WORD else cell for cell in table.column(reading.word_column)]
     _check_words(words, reading.where)
@@ -228,17 +242,19 @@ def from_table(table: Table, reading: Reading) -> Words:
     onset = None if reading.time_column else _rising(table, "onset")
     shown_at = None if onset is not None else _rising(table, reading.time_column or "shown_at")
     if reading.time_column and shown_at is None:
-        raise ValueError(f"{reading.time_column} is empty; name another with --time-column")
-    in_ms = shown_at is not None and counts_milliseconds(shown_at)
-    if shown_at is not None and in_ms:  # no guess: these times must then match the markers'
-        shown_at = shown_at / 1000
+        raise Refusal(f"{reading.time_column} is empty; name another with --time-column")
+    if shown_at is not None and counts_milliseconds(shown_at):
+        shown_at = shown_at / 1000  # no guess: these times must then match the markers'
 
+    other_onset = None
+    with suppress(Refusal):  # a row that is no word cannot spoil the table
+        other_onset = others.seconds("onset")
     unusable: dict[str, str] = {}
 
     def if_usable(read: Callable[[Table, str], T], name: str) -> T | None:
         try:
             return read(table, name)
-        except ValueError as error:
+        except Refusal as error:
             unusable[name] = str(error)
             return None
 
@@ -255,37 +271,24 @@ def from_table(table: Table, reading: Reading) -> Words:
         unusable=unusable,
         is_word=is_word,
         event_applied=bool(picked.any()),
-        clock_in_ms=in_ms,
+        other_onset=other_onset,
         clock_columns=_clock_columns(table),
     )
 
 
-def _prefixed(markers: Markers, prefix: str) -> dict[int, str]:
-    """The words in the markers that start with `prefix`, before or after BrainVision's type."""
-    words: dict[int, str] = {}
-    for i, code in enumerate(markers.code.tolist()):
-        for text in (re.sub("^(Stimulus|Comment)/", "", code), code):
-            if text.casefold().startswith(prefix.casefold()) and text[len(prefix) :].strip():
-                words.setdefault(i, text[len(prefix) :].strip())
-    return words
-
-
 def from_markers(sources: Sequence[Markers], prefix: str) -> Words:
     """From the first of the `sources` in which any annotation starts with `prefix`."""
-    markers = next((source for source in sources if _prefixed(source, prefix)), sources[0])
-    words = _prefixed(markers, prefix)
-    if not words:
-        raise ValueError(
-            f"no annotation starts with {prefix!r}, as --word-prefix says; {markers.listed()}"
-        )
-    _check_words(list(words.values()))
-    rows = list(words)
-    return Words(
-        word=list(words.values()),
-        exclude=np.zeros(len(rows), bool),
-        onset=markers.time_s[rows],
-        duration=markers.duration_s[rows],
-        are_markers=True,
+    pattern = rf"(?:(?:Stimulus|Comment)/)?{re.escape(prefix)}\s*(\S.*?)\s*"  # BrainVision's type
+    for source in sources:
+        matches = [re.fullmatch(pattern, code, re.I | re.S) for code in source.code.tolist()]
+        words = [match[1] for match in matches if match]
+        if words:
+            _check_words(words)
+            own = source[np.array([match is not None for match in matches])]
+            exclude = np.zeros(len(own), bool)
+            return Words(words, exclude, own.time_s, duration=own.duration_s, are_markers=True)
+    raise Refusal(
+        f"no annotation starts with {prefix!r}, as --word-prefix says; {sources[0].listed()}"
     )
 
 
@@ -294,16 +297,16 @@ def read_words(path: Path, reading: Reading = Reading()) -> Words:  # noqa: B008
     text = read_text(path)
     with naming(path):
         if not text.strip():
-            raise ValueError("it is empty; put the words in it")
+            raise Refusal("it is empty; put the words in it")
         if text.lstrip().startswith("*** Header Start"):
-            raise ValueError("it is E-Prime's raw log; export it from E-DataAid as a table")
+            raise Refusal("it is E-Prime's raw log; export it from E-DataAid as a table")
         if path.suffix.lower() == ".txt" and not is_table(text) and not _has_header(text, reading):
             words = split_words(text)
             _check_words(words)
             return Words(words, np.zeros(len(words), bool))
         table = parse_table(text, reading.word_column)
         if table is None:
-            raise ValueError(
+            raise Refusal(
                 f"no column is named {reading.word_column} (it has "
                 f"{', '.join(likely_header(text)[:30])[:500]}); name the words' column with "
                 "--word-column, or take the words from annotations with --word-prefix"

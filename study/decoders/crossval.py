@@ -1,15 +1,15 @@
-"""The linear decoder on every fold: overall, by person, in time, by channel and by hours of data.
+"""`silentread analyse`: the linear decoder on every fold, and by person, time, channel and hours.
 
-One pass over the trials gives the covariances of each fold and each share of its runs. Every
-decoder here is made from sums of those. Shapes: N trials, C channels, R components.
+Shapes: L words, N trials, C channels, R components.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,243 +20,205 @@ from tqdm import tqdm
 import eval as metrics
 import silentread
 from silentread import Array, Config, Run
+from study import store
 from study.data import splits
-from study.decoders import labels, linear
-from study.decoders.linear import BIN_S, Linear, Moments
-from study.decoders.results import Scores
+from study.data.shown import Study
+from study.decoders import linear, models
+from study.decoders.jobs import Job, later_words, make_job
+from study.decoders.results import ANALYSIS, MODEL, PREDICTIONS, Analysis
+from study.decoders.workers import Workers
 from study.evidence import audit, ladder, predictions
+from study.evidence.audit import Scores, judged
 from study.evidence.ladder import Terms
 from study.evidence.predictions import Predictions
+from study.text import Refusal, naming
 
 BEFORE_BINS = 10  # the time course starts this many bins before the window: 0.2 s
 SLICE_BINS = 2  # in one of its points: 40 ms
 SHARES = (1 / 8, 1 / 4, 1 / 2, 1)  # of each run, from its start, for the learning curve
+SETTINGS = (  # the fields of Config that act on an analysis
+    *("rate_hz", "mains_hz", "zero_phase", "latency_s", "reference"),
+    *("channels", "lock", "window_s", "baseline", "reject_uv"),
+    *("llm", "layer", "hold_out"),
+)
 
 
-class TimeSlice(NamedTuple):
-    start_s: float  # from the start of the window, which by default is the word's onset
-    end_s: float
-    scores: Scores
+def _before_window(runs: Sequence[Run], config: Config) -> list[Tensor]:
+    """For each run, (its trials, C, bins): as many bins before the window as most trials have.
+
+    No trial was rejected on this stretch, so one with an artefact there counts as zero.
+    """
+    bin_samples = round(config.window_s * config.rate_hz) / linear.bins_in(config)
+    starts = [silentread.window_starts(run, config)[run.included] for run in runs]
+    recorded = []  # samples since the last one that was lost
+    for run, own in zip(runs, starts, strict=True):
+        lost = np.r_[-1, np.flatnonzero(np.asarray(run.lost))]
+        recorded.append(own - 1 - lost[np.searchsorted(lost, own) - 1])
+    bins = min(BEFORE_BINS, int(np.median(np.concatenate(recorded)) / bin_samples))
+    length = round(bins * bin_samples)
+
+    before = []
+    for run, own, whole in zip(runs, starts, recorded, strict=True):
+        samples = (own[:, None] + np.arange(-length, 0)).clip(0)
+        x = np.stack([run.eeg[row][samples] for row in silentread.channel_rows(run, config)], 1)
+        x[(whole < length) | (np.abs(x) > config.reject_uv).any(axis=(1, 2))] = 0
+        scaled = torch.from_numpy(x).float() / silentread.UNIT_UV
+        before.append(F.adaptive_avg_pool1d(scaled, bins) if bins else scaled)
+    return before
 
 
-class CurvePoint(NamedTuple):
-    hours: float  # of recording that each fold's decoder was trained on
-    scores: Scores
+class Parts:
+    """Each stretch of time alone and each channel alone, as ridge regressions to the components."""
+
+    def __init__(self, x: Tensor, before: int) -> None:
+        _, channels, bins = x.shape
+        edges = sorted({0, *range(before % SLICE_BINS, bins, SLICE_BINS), bins})  # none spans 0
+        self.spans = list(itertools.pairwise(edges))
+        self.x = x.flatten(1)
+        column = torch.arange(channels * bins).view(channels, bins)
+        self.columns = [column[:, first:end].flatten() for first, end in self.spans]
+        self.columns += list(column[:, before:])
+        self.covariances = []  # blind to words, so all trials serve
+        for own in self.columns:
+            part = self.x.index_select(1, own)
+            self.covariances.append((part.T @ part).double() / len(x))
+
+    def predict(self, target: Tensor, in_train: Array, shrinkage: float) -> list[Tensor]:
+        """For each part, its predictions of the other trials, from the (N, R) training targets."""
+        centred = target - target[in_train].mean(dim=0)
+        cross = self.x.T @ (centred * torch.from_numpy(in_train)[:, None]) / in_train.sum()
+        held = self.x[~in_train]
+        preds = []
+        for own, covariance in zip(self.columns, self.covariances, strict=True):
+            weights = torch.cholesky_solve(
+                cross[own].double(), linear.shrunk(covariance, shrinkage)
+            )
+            preds.append(held.index_select(1, own) @ weights.float())
+        return preds
 
 
-@dataclass(frozen=True)
-class Findings:
-    """Every `Scores` here is a ladder. The overall one also has the paper's gains."""
-
-    scores: Scores
-    people: dict[str, Scores]
-    time_course: list[TimeSlice]
-    scalp: dict[str, Scores]
-    learning_curve: list[CurvePoint]
-    hours: float  # of recording, in all
-    predictions: Predictions  # out of fold
-    decoder: Linear  # from all the trials
-
-
-# Features
-
-
-def _bins_before(runs: Sequence[Run], config: Config, bin_samples: float) -> int:
-    """How many bins before the window most trials have recorded. Cut epochs may have few."""
-    recorded = []
-    for run in runs:
-        starts = silentread.window_starts(run, config)[run.included]
-        lost = np.r_[-1, np.flatnonzero(run.lost) if run.lost is not None else []]
-        recorded.append(starts - 1 - lost[np.searchsorted(lost, starts) - 1])
-    return min(BEFORE_BINS, int(np.median(np.concatenate(recorded)) / bin_samples))
-
-
-def _before_window(run: Run, config: Config, bins: int, bin_samples: float) -> Tensor:
-    """(N, C, bins). No trial was rejected on this stretch, so its artefacts count as zero."""
-    starts = silentread.window_starts(run, config)[run.included]
-    samples = starts[:, None] + np.arange(-round(bins * bin_samples), 0)  # (N, T)
-    missing = samples < 0 if run.lost is None else (samples < 0) | run.lost[samples.clip(0)]
-    x = np.stack([run.eeg[row][samples.clip(0)] for row in silentread.channel_rows(run, config)], 1)
-    x[missing.any(axis=1) | (np.abs(x) > config.reject_uv).any(axis=(1, 2))] = 0
-    scaled = torch.from_numpy(x).float() / silentread.UNIT_UV
-    return F.adaptive_avg_pool1d(scaled, bins) if bins else scaled
-
-
-class Features(NamedTuple):
-    by_run: list[Tensor]  # each (N, C, bins before the window + bins in it), standardised
-    before: int
-    bin_s: float
-
-    @property
-    def columns(self) -> Tensor:
-        """(C, bins): where each channel's bins lie among the flattened features."""
-        channels, bins = self.by_run[0].shape[1:]
-        return torch.arange(channels * bins).view(channels, bins)
-
-    @property
-    def window(self) -> Tensor:
-        return self.columns[:, self.before :].flatten()
-
-    @property
-    def slices(self) -> list[tuple[int, int]]:
-        """The first and the end bin of each point of the time course. None spans the onset."""
-        bins = self.columns.shape[1]
-        edges = sorted({0, *range(self.before % SLICE_BINS, bins, SLICE_BINS), bins})
-        return list(itertools.pairwise(edges))
-
-
-def make_features(runs: Sequence[Run], config: Config) -> Features:
-    samples = round(config.window_s * config.rate_hz)
-    bin_samples = samples / min(samples, round(config.window_s / BIN_S))
-    before = _bins_before(runs, config, bin_samples)
-    by_run = [
-        torch.cat([_before_window(run, config, before, bin_samples), linear.binned(run, config)], 2)
-        for run in runs
-    ]
-    linear.standardise(by_run, runs, scaled_on=slice(before, None))
-    return Features(by_run, before, bin_samples / config.rate_hz)
-
-
-def recorded_hours(runs: Sequence[Run], config: Config) -> float:
+def _hours(study: Study, config: Config) -> float:
     """From each run's first trial to the end of its last. Cut epochs count with their length."""
+    runs = study.runs_with(study.shown.is_trial)
     samples = sum(np.ptp(run.onsets[run.included]) for run in runs)
     return float(samples / config.rate_hz + len(runs) * config.window_s) / 3600
 
 
-# Folds
-
-
-def _moments(
-    features: Features, runs: Sequence[Run], folds: Sequence[Array]
-) -> dict[tuple[int, int], Moments]:
-    """By fold, and by the first of SHARES that holds the trial. `folds` are those of the trials."""
-    members: dict[tuple[int, int], list[tuple[int, Array]]] = {}
-    for r, fold in enumerate(folds):
-        share = np.searchsorted(SHARES, (np.arange(len(fold)) + 0.5) / len(fold))
-        for key in sorted(set(zip(fold.tolist(), share.tolist(), strict=True))):
-            members.setdefault(key, []).append((r, (fold == key[0]) & (share == key[1])))
-
-    def pair(r: int, rows: Array) -> tuple[Tensor, Tensor]:
-        words = np.flatnonzero(runs[r].included)[rows]
-        return features.by_run[r][rows].flatten(1), torch.as_tensor(runs[r].targets[words]).float()
-
+def _people(study: Study, terms: Terms) -> dict[str, Scores]:
+    """Each person's ladder pools their own trials' terms."""
+    if any(run.group is None for run in study.runs):
+        return {}
+    names = np.unique([run.group for run in study.runs]).tolist()  # as the table numbers them
+    own = terms._replace(values=terms.values[:1])
     return {
-        key: linear.moments(itertools.starmap(pair, own), torch.device("cpu"))
-        for key, own in tqdm(members.items(), "covariances", delay=2, leave=False)
+        names[person]: judged(ladder.summaries(own.of(own.person == person))[0])
+        for person in np.unique(own.person)
     }
 
 
-class _Fold(NamedTuple):
-    predictions: Predictions
-    shrinkage: linear.Shrinkage
-    terms: list[Terms]  # of the decoder, each time slice, each channel, and each smaller share
-    trained_on: list[int]  # trials, at each of SHARES
+def cross_validate(job: Job, folder: Path) -> Analysis:
+    """Leaves the out-of-fold predictions in `folder`, and the decoder from all trials."""
+    study, split, config = job.load()
+    with naming(job.data.place):
+        splits.sides(study, split, config)  # refuses what `fit` would
+    is_trial = study.shown.is_trial
+    runs = study.runs_with(is_trial)
+    x = linear.features(runs, config, _before_window(runs, config))
+    before = x.shape[2] - linear.bins_in(config)
+    targets, row = job.embedder.linear_targets(study.runs, config)
+    trials = linear.Trials(x[:, :, before:], targets, row[is_trial], job.machine.device)
+    parts = Parts(x, before)
 
+    fold = split.fold[is_trial]
+    numbers = np.unique(fold).tolist()
+    counts = [run.included.sum() for run in runs]
+    share = np.searchsorted(SHARES, np.concatenate([(np.arange(n) + 0.5) / n for n in counts]))
+    moments = {  # for each fold, of its trials up to each share
+        k: [*itertools.accumulate(trials.moments((fold == k) & (share == s)) for s in range(4))]
+        for k in tqdm(numbers, "covariances", delay=2, leave=False)
+    }
 
-def _run_fold(
-    fold: int,
-    moments: dict[tuple[int, int], Moments],
-    x: Tensor,
-    features: Features,
-    val: Sequence[Run],
-    runs: Sequence[Run],
-    config: Config,
-) -> _Fold:
-    """Train on the other folds' moments, and predict this one's (N, features) x."""
-    window = features.window
-    others = sorted({other for other, _ in moments} - {fold})
+    later = later_words(study, config)
+    folds = []
+    fold_terms: list[list[Terms]] = []  # of each fold's decoder and its parts, then of each share
+    for k in tqdm(numbers, "folds", delay=2, leave=False):
+        shown, rows = study.shown.marked(is_trial & (split.fold == k))
+        others = [moments[other] for other in numbers if other != k]
+        decoder, shrinkage = trials.train([own[-1] for own in others])
+        smaller = [
+            trials.solve(linear.total(own[s] for own in others), shrinkage) for s in range(3)
+        ]
+        fold_terms.append([])
+        for one in (decoder, *smaller):
+            table = one.embed_target(trials.y)
+            target = table[row[rows]].numpy()
+            preds = [one.predict(trials.x[fold == k])]
+            if one is decoder:
+                from_parts = parts.predict(table[trials.row], fold != k, shrinkage[0])
+                preds += [pred * decoder.trust for pred in from_parts]
+                whole = shown, preds[0].numpy(), target[shown.is_trial], target
+                folds.append(Predictions(*whole, metrics.CLIP_SCALE, later, job.data.simulated))
+            fold_terms[-1].append(ladder.terms(torch.stack(preds, 1).numpy(), target, shown, later))
 
-    def trials(folds: Sequence[int], up_to_share: int = len(SHARES)) -> Moments:
-        parts = [m for (f, share), m in moments.items() if f in folds and share <= up_to_share]
-        return linear.total(parts) if parts else Moments.of(x[:0], torch.zeros(0, width))
+    predictions.save(folder / PREDICTIONS, folds)
+    decoder, _ = trials.train([own[-1] for own in moments.values()])
+    models.save_model(folder / MODEL, trials.unreduced(decoder), config, job.data.simulated)
 
-    width = len(next(iter(moments.values())).y)
-    fitted_on = trials(others[:-1])
-    judged_on = trials(others[-1:])
-    train = linear.total([fitted_on, judged_on])
-    shrinkage = linear.choose_shrinkage(fitted_on.columns(window), judged_on.columns(window))
-
-    def predictions_of(trained_on: Moments) -> tuple[Linear, Predictions]:
-        decoder = linear.Solver(trained_on.columns(window)).solve(shrinkage)
-        pred = decoder.predict(x[:, window]).numpy()
-        return decoder, labels.labelled(pred, linear.shown_targets(decoder, val), val, runs, config)
-
-    decoder, whole = predictions_of(train)
-    parts = [features.columns[:, first:end].flatten() for first, end in features.slices]
-    parts += list(features.columns[:, features.before :])
-    mean = (train.x / train.n).float()
-    weights = linear.from_part(decoder, train, parts, shrinkage.eeg)
-    from_parts = [(x[:, own] - mean[own]) @ w for own, w in zip(parts, weights, strict=True)]
-    terms = audit.fold_terms(whole, np.stack([whole.pred, *from_parts], axis=1))
-
-    trained_on = []
-    for share in range(len(SHARES) - 1):
-        fewer = trials(others, share)
-        _, from_fewer = predictions_of(fewer)
-        terms += audit.fold_terms(from_fewer, from_fewer.pred[:, None])
-        trained_on.append(fewer.n)
-    return _Fold(whole, shrinkage, terms, [*trained_on, train.n])
-
-
-def _people(terms: Terms, runs: Sequence[Run]) -> dict[str, Scores]:
-    """Each person's ladder pools their own trials' terms."""
-    if any(run.group is None for run in runs):
-        return {}
-    names = sorted({str(run.group) for run in runs})  # as `labels.labelled` numbers them
-    return {name: ladder.summary(terms.of(terms.person == i)) for i, name in enumerate(names)}
-
-
-def cross_validate(runs: Sequence[Run], folds: splits.Folds, config: Config) -> Findings:
-    """`runs` have targets, and each has a trial."""
-    features = make_features(runs, config)
-    fold_of_trial = [fold[run.included] for fold, run in zip(folds.of_word, runs, strict=True)]
-    moments = _moments(features, runs, fold_of_trial)
-    numbers = sorted({fold for fold, _ in moments})
-    if len(numbers) < 2:
-        raise ValueError("only one fold has trials left after rejection; see `silentread check`")
-
-    done = []
-    for fold in tqdm(numbers, "folds", delay=2, leave=False):
-        val = [splits.only(run, own == fold) for run, own in zip(runs, folds.of_word, strict=True)]
-        val = [run for run in val if run.included.any()]
-        x = torch.cat(
-            [x[own == fold] for x, own in zip(features.by_run, fold_of_trial, strict=True)]
-        )
-        done.append(_run_fold(fold, moments, x.flatten(1), features, val, runs, config))
-
-    def pooled(decoder: int) -> Terms:
-        return ladder.pool([fold.terms[decoder] for fold in done])
-
-    ladders = (ladder.summary(pooled(decoder)) for decoder in range(len(done[0].terms)))
-    overall = next(ladders)
-    time_course = []
-    for bins in features.slices:
-        start_s, end_s = (round((edge - features.before) * features.bin_s, 4) for edge in bins)
-        time_course.append(TimeSlice(start_s, end_s, next(ladders)))
-    scalp = {channel: next(ladders) for channel in config.channels}
-
-    everything = linear.total(moments.values())
-    hours = recorded_hours(runs, config)
-    trained_hours = hours * np.mean([fold.trained_on for fold in done], axis=0) / everything.n
-    curve = zip(trained_hours.tolist(), [*ladders, overall], strict=True)
-    joined = predictions.join([fold.predictions for fold in done])
-    chosen = [fold.shrinkage for fold in done]
-    return Findings(
-        scores=_gains(joined) | overall,
-        people=_people(pooled(0), runs),
-        time_course=time_course,
-        scalp=scalp,
-        learning_curve=[CurvePoint(*point) for point in curve],
+    terms, *smaller_terms = (ladder.pool(own) for own in zip(*fold_terms, strict=True))
+    overall, *by_part = map(judged, ladder.summaries(terms))
+    gains: Scores = {}
+    with suppress(metrics.Refusal):  # no pool has the eleven distinct words that a top ten needs
+        gains = audit.gains(folds)
+    times_s = (
+        ((np.array(parts.spans) - before) * config.window_s / linear.bins_in(config))
+        .round(4)
+        .tolist()
+    )
+    hours = _hours(study, config)
+    curve = [*(judged(ladder.summaries(own)[0]) for own in smaller_terms), overall]
+    trained_hours = [hours * np.mean(share <= s) * (1 - 1 / len(numbers)) for s in range(4)]
+    return Analysis(
+        scores=judged(gains | overall),
+        people=_people(study, terms),
+        time_course=[
+            {"start_s": start_s, "end_s": end_s, **scores}
+            for (start_s, end_s), scores in zip(times_s, by_part, strict=False)
+        ],
+        scalp=dict(zip(config.channels, by_part[len(times_s) :], strict=True)),
+        learning_curve=[
+            {"hours": own, **scores} for own, scores in zip(trained_hours, curve, strict=True)
+        ],
+        config=config,
+        simulated=job.data.simulated,
+        held_out=split.held_out,
+        folds=len(numbers),
+        presented=len(is_trial),
+        included=len(fold),
         hours=hours,
-        predictions=joined,
-        decoder=linear.Solver(everything.columns(features.window)).solve(
-            max(chosen, key=chosen.count)
-        ),
+        validation_read_training_text=split.shares_text,
+        key=job.key,
     )
 
 
-def _gains(joined: Predictions) -> Scores:
-    """The paper's gains, unless no pool has the eleven distinct words that a top ten needs."""
-    pools = metrics.rows_by_label(metrics.codes(joined.fold * (joined.run.max() + 1) + joined.run))
-    distinct = (set(map(metrics.core, joined.words[rows[: metrics.POOL]])) for rows in pools)
-    return audit.gains(joined) if any(len(words) > metrics.TOP for words in distinct) else {}
+def analyse(data: str | Path, out: Path, jobs: int | None = None, **options: Any) -> Analysis:
+    """The analysis in `out`, made unless it is there already. Nothing else is ever overwritten."""
+    for name in options:
+        if hasattr(Config, name) and name not in SETTINGS:
+            raise Refusal(f"{name} is a setting of `fit`, and does not act on an analysis")
+    job = make_job(data, "quick", **options)
+    out = out.resolve()
+    with store.lock(job.data.cache / "analyses" / store.digest(str(out))):
+        earlier = store.if_whole(Analysis.read, out / ANALYSIS) if out.is_dir() else None
+        if earlier and earlier.key == job.key:
+            return earlier
+        if store.is_occupied(out):
+            raise Refusal(
+                f"{out} holds other files, or an analysis with other data, settings or code, and "
+                "nothing is ever overwritten; choose another --out, or delete it"
+            )
+        with Workers(jobs, [job.config], job.machine) as pool:
+            pool.filter(job)
+        with store.whole_folder(out) as folder:
+            analysis = cross_validate(job, folder)
+            analysis.write(folder / ANALYSIS)
+    return analysis

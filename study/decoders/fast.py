@@ -1,4 +1,7 @@
-"""Faster CPU code for the stock layers of `silentread.Decoder`, with the same numbers.
+"""Faster CPU code for the stock layers of `silentread.Decoder`.
+
+The formulas are the same, and without dropout so are the numbers, to rounding. Dropout draws other
+masks than torch's, so a fit with these layers differs from one without as two seeds do.
 
 `attach` gives the blocks, the pooling and the transformer layers a new `forward`. It runs only
 while the layers are exactly the stock ones and have no hook. Otherwise the model's own code runs,

@@ -1,24 +1,33 @@
-"""What to fit: a data folder, settings and a device, from a preset and the user's options."""
+"""What to fit and where: data, settings, a device and a folder, from a preset and the options."""
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import dsi24
-from silentread import Config, Run
+import eval as metrics
+import silentread
+from silentread import Config
 from study import store
 from study.data import splits
 from study.data.folder import Data
-from study.data.reading import Reading
+from study.data.shown import Study
 from study.data.targets import Embedder, model_digest
-from study.decoders import devices, training
-from study.decoders.devices import Machine
-from study.decoders.results import Cell
-from study.text import naming
+from study.data.words import Reading
+from study.decoders import machine, results
+from study.decoders.machine import Machine
+from study.evidence.predictions import MOST_LATER_WORDS
+from study.text import Refusal, naming
 
+# A name for all that decides a result
+CODE = store.code_digest(*store.METHOD_FILES, "study/data", "study/evidence", "study/decoders")
+FASTEST_WORD_S = 0.25  # assumed where the table does not tell when the next word came
 PRESETS = {
     "paper": Config(),
     "quick": Config(
@@ -42,61 +51,59 @@ class Job:
     config: Config
     preset: str
     machine: Machine
-    experiment: str = "fit"  # or "sweep1", "sweep2", "sweep3", "impostor"
-    study: str | None = None  # for an impostor, the key of the data that it stands beside
-    every_fold: bool = False  # the split must serve all five folds
+    folder: Path = Path()
+    title: str = ""
+    keep_model: bool = True
+    every_fold: bool = False  # its folder pools the five folds
+    experiment: str = "fit"  # as in `Result`
+    beside: str | None = None  # for an impostor, the key of the data that it stands beside
 
     @property
     def key(self) -> str:
         """Changes with the data, the settings and the code that decides a result."""
         settings = asdict(replace(self.config, llm=model_digest(self.config.llm)))
-        how = self.preset, self.machine.precision, self.experiment, self.study, self.every_fold
-        return store.digest(self.data.key, settings, how, training.CODE)
+        how = self.preset, self.machine.precision, self.experiment, self.beside, self.every_fold
+        return store.digest(self.data.key, settings, how, CODE)
 
     @property
-    def title(self) -> str:
-        return str(Cell.of(self.config))
+    def embedder(self) -> Embedder:
+        exact = self.machine.precision == "float32"
+        return Embedder(self.data.cache / "targets", self.machine.device, self.machine.dtype, exact)
 
-    def folds(self, runs: list[Run]) -> splits.Folds:
+    def varied(self, config: Config, **changes: Any) -> Job:
+        """With other settings, and a title that names them."""
+        return replace(self, config=config, title=results.title(config, self.config), **changes)
+
+    def filed_in(self, out: Path) -> Job:
+        """In a folder named by its key, so that other data or settings never find its result."""
+        cell = f"L{self.config.layer}-TF" if self.config.transformer else f"L{self.config.layer}"
+        return replace(self, folder=out / self.experiment / f"{cell}-{self.key}")
+
+    def load(self) -> tuple[Study, splits.Split, Config]:
+        """The study, its split, and the settings at the runs' rate: cut epochs keep their own."""
+        study = self.data.study(self.config)
         with naming(self.data.place):
-            return splits.assign(runs, self.config, self.every_fold)
-
-    def sides(self) -> training.Sides:
-        """Training and validation runs, with targets. Bad data are refused before embedding."""
-        config = self.config
-        runs = self.data.runs(config)
-        folds = self.folds(runs)
-        with naming(self.data.place):
-            train, val = splits.sides(runs, folds, config)
-        embed = embedder(self.data, self.machine)
-        both = embed.with_targets(train + val, config.llm, config.layer)
-        linear = embed.with_linear_targets(train + val, runs, config)
-        n = len(train)
-        return training.Sides(both[:n], both[n:], linear[:n], linear[n:], runs, folds.held_out)
+            split = splits.assign(study, self.config)
+        return study, split, replace(self.config, rate_hz=study.runs[0].rate_hz or 0)
 
 
-def embedder(data: Data, machine: Machine) -> Embedder:
-    return Embedder(data.cache, machine.device, machine.dtype, machine.precision == "float32")
+def later_words(study: Study, config: Config) -> int:
+    """How many later words have appeared by the end of a window, in 99% of trials; at least 1."""
+    if np.isnan(study.shown.onset).all():
+        return int(np.clip(math.ceil(config.window_s / FASTEST_WORD_S) - 1, 1, MOST_LATER_WORDS))
+    counts = []
+    for run, rows in zip(study.runs, metrics.rows_by_label(study.shown.run), strict=True):
+        reach = silentread.window_starts(run, config) - run.onsets  # in samples
+        onset_s = np.fmax.accumulate(np.nan_to_num(study.shown.onset[rows]))
+        ends_s = onset_s + (reach - 0.5) / config.rate_hz + config.window_s
+        reached = np.searchsorted(onset_s, ends_s) - 1 - np.arange(len(rows))
+        counts.append(reached[run.included])
+    return int(np.clip(np.quantile(np.concatenate(counts), 0.99), 1, MOST_LATER_WORDS))
 
 
 def cache_folder(given: str | Path | None) -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(given) if given else home / "silentread"
-
-
-def make_data(
-    place: str | Path, latency_given: bool, cache: str | Path | None = None, **options: Any
-) -> Data:
-    """A data folder, from the options for reading it."""
-    defaults = asdict(Reading())
-    for name, value in options.items():
-        if name not in defaults:
-            raise ValueError(f"there is no option {name}")
-        if isinstance(defaults[name], tuple):  # a flag that may be repeated
-            values = value if isinstance(value, list | tuple) else [value]
-            values = [] if value is None else values
-            options[name] = tuple(map(str, values))
-    return Data(Path(place), cache_folder(cache), Reading(**options), latency_given)
 
 
 def setting(name: str, value: Any, data: Data, reference: str) -> Any:
@@ -110,10 +117,30 @@ def setting(name: str, value: Any, data: Data, reference: str) -> Any:
     if name == "llm":  # a folder's full path, so that a saved fit finds it from anywhere
         return str(Path(value).resolve() if Path(value).is_dir() else value)
     if name == "fold" and value == "all":
-        raise ValueError("only `fit` takes --fold all")
+        raise Refusal("only `fit` takes --fold all")
     if name == "isi_s":
         return None if value in (None, "both") else float(value)
     return float(value) if isinstance(getattr(Config, name), float) else value
+
+
+def as_list(value: Any) -> list:
+    """An option whose flag may be repeated."""
+    if isinstance(value, list | tuple | range):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def make_data(
+    place: str | Path, latency_given: bool, cache: str | Path | None = None, **options: Any
+) -> Data:
+    """A data folder, from the options for reading it."""
+    defaults = asdict(Reading())
+    for name, value in options.items():
+        if name not in defaults:
+            raise Refusal(f"there is no option {name}")
+        if isinstance(defaults[name], tuple):
+            options[name] = tuple(map(str, as_list(value)))
+    return Data(Path(place), cache_folder(cache), Reading(**options), latency_given)
 
 
 def make_job(
@@ -126,13 +153,13 @@ def make_job(
     """The preset, changed by the options, with the mains frequency that the data show."""
     given = {f.name: options.pop(f.name) for f in fields(Config) if f.name in options}
     data = make_data(place, "latency_s" in given, **options)
-    machine = devices.choose(device, precision)
     preset = preset or ("quick" if data.simulated else "paper")
     if preset not in PRESETS:
-        raise ValueError(f"preset is {preset!r}; choose {' or '.join(PRESETS)}")
+        raise Refusal(f"preset is {preset!r}; choose {' or '.join(PRESETS)}")
     reference = setting("reference", given.get("reference", "auto"), data, "auto")
     settings = {name: setting(name, value, data, reference) for name, value in given.items()}
     config = replace(PRESETS[preset], **settings)
     if "mains_hz" not in settings:
         config = replace(config, mains_hz=data.mains_hz)
-    return Job(data, config, preset, machine)
+    title = str(results.cell_of(config))
+    return Job(data, config, preset, machine.choose(device, precision), title=title)

@@ -1,16 +1,16 @@
 """The linear decoder: regularised CCA from a window to its word's target, in closed form.
 
-It needs only the covariances of its training trials. Those add up, so folds, shares of the data,
-time slices and single channels all come from one pass over the trials.
+It needs only the moments of its training trials. Those add up, so every fold and every share of
+the data comes from one pass over the trials.
 
-Shapes: N trials, C channels, F = C × bins features, W the target's width, R = 16 components.
+Shapes: L words, N trials, C channels, F features, V distinct targets, W their width, R components.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -23,118 +23,55 @@ from silentread import Array, Config, Run
 
 BIN_S = 0.02  # windows are averaged down to 50 Hz
 RANK = 16
-# Added to a covariance's diagonal, as a share of its mean variance. The pair is chosen on a part
-# of the training trials.
-EEG_SHRINKAGES = (0.03, 0.003, 0.3)
-TARGET_SHRINKAGES = (1.0, 0.3, 0.1)
+MOST_CHANNELS = 64  # more are reduced to this many leading components, as are
+WIDEST_TARGET = 576  # targets that are wider
+# Added to the diagonals of the EEG's and the targets' covariance, as shares of their mean variance
+SHRINKAGES = list(itertools.product((0.03, 0.003, 0.3), (1.0, 0.3, 0.1)))
 
 
 # Features
 
 
-def binned(run: Run, config: Config) -> Tensor:
-    """(N, C, bins): a run's windows, averaged over every 20 ms."""
-    x = silentread.windows(run, config)
-    return F.adaptive_avg_pool1d(x, min(x.shape[2], round(config.window_s / BIN_S)))
+def bins_in(config: Config) -> int:
+    """A window's: one for every 20 ms, or else for every sample."""
+    return round(config.window_s * min(config.rate_hz, 1 / BIN_S))
 
 
-def standardise(features: Sequence[Tensor], runs: Sequence[Run], scaled_on: slice) -> None:
-    """Centre each person's features, and scale each of their channels, in place and blind to words.
+def features(runs: Sequence[Run], config: Config, before: Sequence[Tensor] = ()) -> Tensor:
+    """(N, C, bins): the runs' windows, averaged over every 20 ms, after any bins `before` them.
 
-    The scale is that of the bins `scaled_on`. Runs with no group count as one person.
+    Each person is centred and each of their channels scaled, blind to words. Runs with no group
+    count as one person.
     """
+    counts = [int(run.included.sum()) for run in runs]
+    bins = bins_in(config)
+    first = before[0].shape[2] if before else 0
+    x = torch.empty(sum(counts), len(config.channels), first + bins)
+    by_run = x.split(counts)
+    for r, run in enumerate(runs):
+        by_run[r][:, :, first:] = F.adaptive_avg_pool1d(silentread.windows(run, config), bins)
+        if before:
+            by_run[r][:, :, :first] = before[r]
+
     for person in {run.group for run in runs}:
-        own = [x for x, run in zip(features, runs, strict=True) if run.group == person]
-        count = max(1, sum(len(x) for x in own))
-        mean = torch.stack([x.sum(dim=0) for x in own]).sum(dim=0) / count
-        squares = [(x - mean)[:, :, scaled_on].square().mean(dim=2).sum(dim=0) for x in own]
+        own = [part for part, run in zip(by_run, runs, strict=True) if run.group == person]
+        count = sum(map(len, own))
+        mean = sum(part.sum(dim=0) for part in own) / count
+        squares = [part.sub_(mean)[:, :, first:].square().mean(dim=2).sum(dim=0) for part in own]
         sd = (torch.stack(squares).sum(dim=0) / count).sqrt()
         sd = sd.clamp(min=1e-3 * float(sd.max()) + 1e-30)  # a flat channel stays flat
-        for x in own:
-            x.sub_(mean).div_(sd[:, None])
+        for part in own:
+            part /= sd[:, None]
+    return x
 
 
-# Covariances
-
-
-@dataclass(frozen=True, eq=False)
-class Moments:
-    """Sums over trials of features x and targets y, in float64."""
-
-    n: int
-    x: Tensor  # (F,)
-    y: Tensor  # (W,)
-    xx: Tensor  # (F, F)
-    xy: Tensor  # (F, W)
-    yy: Tensor  # (W, W)
-
-    @classmethod
-    def of(cls, x: Tensor, y: Tensor) -> Moments:
-        """The products are float32, which is safe about the means; those are then put back."""
-        n = len(x)
-        mean_x = x.sum(dim=0) / max(1, n)
-        mean_y = y.sum(dim=0) / max(1, n)
-
-        def products(a: Tensor, mean_a: Tensor, b: Tensor, mean_b: Tensor) -> Tensor:
-            centred = ((a - mean_a).T @ (b - mean_b)).double()
-            return centred.addr_(mean_a.double(), mean_b.double(), alpha=n)
-
-        return cls(
-            n,
-            n * mean_x.double(),
-            n * mean_y.double(),
-            products(x, mean_x, x, mean_x),
-            products(x, mean_x, y, mean_y),
-            products(y, mean_y, y, mean_y),
-        )
-
-    @property
-    def sums(self) -> tuple[Tensor, ...]:
-        return self.x, self.y, self.xx, self.xy, self.yy
-
-    def columns(self, kept: Tensor) -> Moments:
-        """As if x had had only these features."""
-        return Moments(
-            self.n, self.x[kept], self.y, self.xx[kept[:, None], kept], self.xy[kept], self.yy
-        )
-
-    def covariances(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Cxx, Cxy and Cyy."""
-        n = max(1, self.n)
-        return (
-            self.xx.addr(self.x, self.x, alpha=-1 / n) / n,
-            self.xy.addr(self.x, self.y, alpha=-1 / n) / n,
-            self.yy.addr(self.y, self.y, alpha=-1 / n) / n,
-        )
-
-
-def total(parts: Iterable[Moments]) -> Moments:
-    """The moments of all the parts' trials together."""
-    parts = iter(parts)
-    first = next(parts)
-    n = first.n
-    sums = [x.clone() for x in first.sums]
-    for part in parts:
-        n += part.n
-        for so_far, more in zip(sums, part.sums, strict=True):
-            so_far += more
-    return Moments(n, *sums)
-
-
-def moments(pairs: Iterable[tuple[Tensor, Tensor]], device: torch.device) -> Moments:
-    """Over pairs of (N, F) features and (N, W) targets, a few thousand trials at a time."""
-
-    def batches() -> Iterable[Moments]:
-        waiting: list[tuple[Tensor, Tensor]] = []
-        for pair in itertools.chain(pairs, [None]):
-            if pair is None or sum(len(x) for x, _ in waiting) >= 4096:
-                x, y = (torch.cat(side).to(device) for side in zip(*waiting, strict=True))
-                yield Moments.of(x, y)
-                waiting = []
-            if pair is not None:
-                waiting.append(pair)
-
-    return total(batches())
+def _leading_axes(sample: Tensor, most: int) -> Tensor:
+    """(columns, up to `most`): the leading principal axes of centred rows, if there are more."""
+    if sample.shape[1] <= most:
+        return torch.eye(sample.shape[1])
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        return torch.svd_lowrank(sample, min(most, len(sample)))[2]
 
 
 # The decoder
@@ -156,43 +93,6 @@ class Linear(NamedTuple):
         return (y - self.target_mean) @ self.target_weights
 
 
-class Shrinkage(NamedTuple):
-    eeg: float
-    target: float
-
-
-class Solver:
-    """CCA on one set of trials. In the covariances' eigenbases, any shrinkage is a rescaling."""
-
-    def __init__(self, trials: Moments) -> None:
-        self.trials = trials
-        cxx, cxy, cyy = trials.covariances()
-        self.eeg_variances, self.eeg_axes = torch.linalg.eigh(cxx)
-        self.target_variances, self.target_axes = torch.linalg.eigh(cyy)
-        self.cross = self.eeg_axes.T @ cxy @ self.target_axes
-
-    def solve(self, shrinkage: Shrinkage) -> Linear:
-        def whitening(variances: Tensor, share: float) -> Tensor:
-            shrunk = variances.clamp(min=0) + share * variances.mean().abs() + 1e-30
-            return shrunk.rsqrt()[:, None]
-
-        wx = whitening(self.eeg_variances, shrinkage.eeg)
-        wy = whitening(self.target_variances, shrinkage.target)
-        u, correlation, v = _leading_singular(wx * self.cross * wy.T, RANK + 1)
-
-        # Noise alone gives every component some correlation. The first one left out shows how much.
-        noise = correlation[RANK] if len(correlation) > RANK else 0
-        weight = (correlation - noise)[:RANK]
-        parts = (
-            self.trials.x / self.trials.n,
-            self.eeg_axes @ (wx * u[:, :RANK]) * weight,
-            self.trials.y / self.trials.n,
-            self.target_axes @ (wy * v[:, :RANK]),
-            weight / correlation[:RANK].clamp(min=1e-30),
-        )
-        return Linear(*(part.float().cpu() for part in parts))
-
-
 def _leading_singular(m: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """u, s and v of m's largest singular values, through the smaller of m mᵀ and mᵀ m."""
     if m.shape[0] > m.shape[1]:
@@ -204,64 +104,103 @@ def _leading_singular(m: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     return u, s, m.T @ u / s.clamp(min=1e-6 * float(s[0]) + 1e-30)
 
 
-def choose_shrinkage(fitted_on: Moments, judged_on: Moments) -> Shrinkage:
-    """The pair under which a decoder from one part of the training trials does best on another."""
-    if min(fitted_on.n, judged_on.n) < 2:
-        return Shrinkage(EEG_SHRINKAGES[0], TARGET_SHRINKAGES[0])
-    solver = Solver(fitted_on)
-    cxx, cxy, cyy = judged_on.covariances()
-
-    def dprime(shrinkage: Shrinkage) -> float:
-        decoder = solver.solve(shrinkage)
-        a = decoder.eeg_weights.to(cxx)
-        b = decoder.target_weights.to(cxx)
-        spread = torch.trace((a.T @ cxx @ a) @ (b.T @ cyy @ b)).sqrt()
-        return float(torch.nan_to_num(torch.trace(a.T @ cxy @ b) / spread))
-
-    grid = itertools.product(EEG_SHRINKAGES, TARGET_SHRINKAGES)
-    return max((Shrinkage(*pair) for pair in grid), key=dprime)
+def shrunk(covariance: Tensor, share: float) -> Tensor:
+    """Its Cholesky factor, after that share of the mean variance is added to the diagonal."""
+    ridge = share * covariance.diagonal().mean().abs() + 1e-12
+    return torch.linalg.cholesky(covariance + ridge * torch.eye(len(covariance)).to(covariance))
 
 
-def from_part(
-    decoder: Linear, trials: Moments, parts: Sequence[Tensor], shrinkage: float
-) -> list[Tensor]:
-    """For each set of features, ridge weights (features, R) to the decoder's own components."""
-    cxx, cxy, _ = trials.covariances()
-    cxt = cxy @ decoder.target_weights.to(cxy)
-    weights = []
-    for kept in parts:
-        own = cxx[kept[:, None], kept]
-        ridge = (shrinkage * own.diagonal().mean() + 1e-12) * torch.eye(len(own)).to(own)
-        weights.append(torch.linalg.solve(own + ridge, cxt[kept]).float().cpu() * decoder.trust)
-    return weights
+def total(moments: Iterable[Tensor]) -> Tensor:
+    return reduce(torch.add, moments)
 
 
-def shown_targets(decoder: Linear, runs: Sequence[Run]) -> Array:
-    """(L, R): the target of every word of the runs, trial or not."""
-    states = (torch.as_tensor(run.targets[:]).float() for run in runs)
-    return torch.cat([decoder.embed_target(y) for y in states]).numpy()
+class Trials:
+    """A study's trials and targets, reduced to their leading components, and decoders of them."""
 
+    def __init__(
+        self, x: Tensor, targets: Sequence[Array], row: Array, device: torch.device
+    ) -> None:
+        """x is (N, C, bins). `targets` are the blocks of a (V, W) table, `row` (N,) its rows."""
+        by_sample = x[:: 1 + len(x) // 2048].mT.flatten(0, 1)
+        self.channel_axes = _leading_axes(by_sample, MOST_CHANNELS)
+        self.x = (self.channel_axes.T @ x).flatten(1)  # (N, F)
 
-def fit_and_predict(
-    train: Sequence[Run], val: Sequence[Run], config: Config, device: torch.device
-) -> tuple[Array, Array]:
-    """The validation trials' predictions (N, R), and `shown_targets` of their runs."""
-    runs = [*train, *val]
-    features = [binned(run, config) for run in runs]
-    standardise(features, runs, slice(None))
-    counts = [len(x) for x in features[: len(train)]]
-    in_last_quarter = np.arange(sum(counts)) >= 0.75 * sum(counts)
-    judged = torch.from_numpy(in_last_quarter).split(counts)
+        step = 1 + sum(map(len, targets)) // 2048
+        sample = torch.cat([torch.as_tensor(block[::step]) for block in targets])
+        self.centre = sample.mean(dim=0)
+        self.target_axes = _leading_axes(sample - self.centre, WIDEST_TARGET)
+        reduced = [(torch.as_tensor(block) - self.centre) @ self.target_axes for block in targets]
+        self.y = torch.cat(reduced)  # (V, W)
+        self.row = row
+        self.device = device
 
-    def part(wanted: bool) -> Moments:
-        pairs = (
-            (x.flatten(1)[rows == wanted], silentread.targets(run)[rows == wanted])
-            for x, run, rows in zip(features, train, judged, strict=False)
+    def moments(self, trials: Array) -> Tensor:
+        """ZᵀZ in float64, where Z has the features, the target and a 1 for each of these trials."""
+        size = self.x.shape[1] + self.y.shape[1] + 1
+        moments = torch.zeros(size, size, dtype=torch.float64, device=self.device)
+        for rows in torch.from_numpy(np.flatnonzero(trials)).split(4096):
+            z = torch.cat(
+                [self.x[rows], self.y[self.row[rows.numpy()]], torch.ones(len(rows), 1)], 1
+            )
+            z = z.to(self.device)
+            moments += z.T @ z  # float32 is safe, since both sides are nearly centred
+        return moments
+
+    def _covariances(self, moments: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The means of both sides, Cxx, Cxy and Cyy."""
+        f = self.x.shape[1]
+        n = moments[-1, -1].clamp(min=1)
+        mean = moments[-1, :-1] / n
+        covariance = (moments[:-1, :-1] / n).addr_(mean, mean, alpha=-1)
+        return mean, covariance[:f, :f], covariance[:f, f:], covariance[f:, f:]
+
+    def solve(self, moments: Tensor, shrinkage: tuple[float, float]) -> Linear:
+        """CCA: the singular vectors of Cxy, once both sides are whitened."""
+        mean, cxx, cxy, cyy = self._covariances(moments)
+        lx = shrunk(cxx, shrinkage[0])
+        ly = shrunk(cyy, shrinkage[1])
+        solve = torch.linalg.solve_triangular
+        whitened = solve(ly.T, solve(lx, cxy, upper=False), upper=True, left=False)
+        u, correlation, v = _leading_singular(whitened, RANK + 1)
+
+        # Noise alone gives every component some correlation. The first one left out shows how much.
+        noise = correlation[RANK] if len(correlation) > RANK else 0
+        weight = (correlation - noise)[:RANK]
+        parts = (
+            mean[: len(cxx)],
+            solve(lx.T, u[:, :RANK], upper=True) * weight,
+            mean[len(cxx) :],
+            solve(ly.T, v[:, :RANK], upper=True),
+            weight / correlation[:RANK].clamp(min=1e-30),
         )
-        return moments(pairs, device)
+        return Linear(*(part.float().cpu() for part in parts))
 
-    first = part(False)
-    last = part(True)
-    decoder = Solver(total([first, last])).solve(choose_shrinkage(first, last))
-    pred = torch.cat([decoder.predict(x.flatten(1)) for x in features[len(train) :]])
-    return pred.numpy(), shown_targets(decoder, val)
+    def train(self, by_fold: Sequence[Tensor]) -> tuple[Linear, tuple[float, float]]:
+        """From the training folds' moments, with the shrinkage that does best on the last fold."""
+        whole = total(by_fold)
+        earlier = whole - by_fold[-1]
+        _, cxx, cxy, cyy = self._covariances(by_fold[-1])
+
+        def dprime(shrinkage: tuple[float, float]) -> float:
+            decoder = self.solve(earlier, shrinkage)
+            a = decoder.eeg_weights.to(cxx)
+            b = decoder.target_weights.to(cxx)
+            spread = torch.trace((a.T @ cxx @ a) @ (b.T @ cyy @ b)).sqrt()
+            return float(torch.nan_to_num(torch.trace(a.T @ cxy @ b) / spread))
+
+        shrinkage = max(SHRINKAGES, key=dprime)  # with a single fold all tie, and the first wins
+        return self.solve(whole, shrinkage), shrinkage
+
+    def unreduced(self, decoder: Linear) -> Linear:
+        """The same decoder, for the features of every channel and for whole targets."""
+
+        def by_channel(x: Tensor) -> Tensor:
+            return self.channel_axes @ x.reshape(self.channel_axes.shape[1], -1)
+
+        return Linear(
+            by_channel(decoder.eeg_mean).flatten(),
+            by_channel(decoder.eeg_weights).reshape(-1, len(decoder.trust)),
+            self.centre + self.target_axes @ decoder.target_mean,
+            self.target_axes @ decoder.target_weights,
+            decoder.trust,
+        )

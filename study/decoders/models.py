@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,14 +14,9 @@ from silentread import Checkpoint, Config, Decoder, Run
 from study import store
 from study.decoders.linear import Linear
 from study.decoders.results import stored_config
+from study.text import Refusal
 
 SAME_OUTPUT = 1e-3  # of unit vectors: well above rounding, well below any edit that matters
-
-
-class SavedModel(NamedTuple):
-    model: Decoder | Linear
-    config: Config
-    simulated: bool  # it learned from simulated EEG
 
 
 def signature(weights: dict[str, Tensor], config: Config) -> tuple[Decoder, list[float]]:
@@ -47,32 +41,29 @@ def signature(weights: dict[str, Tensor], config: Config) -> tuple[Decoder, list
         targets=waves(4, target_dim),
         offsets=onsets + gap // 2,
         excluded=np.arange(4) == 1,
-        reasons=["", "excluded", "", ""],
         channels=config.channels,
     )
     out = silentread.Evaluation(model, [run], config)
     return model, torch.cat([out.pred, out.target]).flatten().tolist()
 
 
-def save_model(path: Path, model: Decoder, config: Config, preset: str, simulated: bool) -> None:
-    weights = {name: x.cpu() for name, x in model.state_dict().items()}
-    _, outputs = signature(weights, config)
-    store.save(
-        path, weights, config=asdict(config), preset=preset, simulated=simulated, outputs=outputs
-    )
+def save_model(path: Path, model: Decoder | Linear, config: Config, simulated: bool) -> None:
+    notes = {"config": asdict(config), "simulated": simulated}
+    if isinstance(model, Linear):
+        store.save(path, model._asdict(), decoder="linear", **notes)
+    else:
+        weights = {name: x.cpu() for name, x in model.state_dict().items()}
+        store.save(path, weights, outputs=signature(weights, config)[1], **notes)
 
 
-def save_linear(path: Path, decoder: Linear, config: Config, simulated: bool) -> None:
-    store.save(
-        path, decoder._asdict(), decoder="linear", config=asdict(config), simulated=simulated
-    )
-
-
-def load_model(path: Path) -> SavedModel:
+def load_model(path: Path) -> tuple[Decoder | Linear, Config, bool]:
+    """The decoder, its settings, and whether it learned from simulated EEG."""
     weights, notes = store.load(path)
-    config = stored_config(path, notes["config"])
+    config = stored_config(notes["config"])
+    for name in set(notes["config"]) - set(asdict(config)):
+        raise Refusal(f"{path} was fitted with the setting {name}, which Config no longer has")
     if notes.get("decoder") == "linear":
-        return SavedModel(Linear(**weights), config, notes["simulated"])
+        return Linear(**weights), config, notes["simulated"]
     if notes["format"] == 1:  # its convolutions were 2-D, with a height of 1
         weights = {name: x.squeeze(2) if x.ndim == 4 else x for name, x in weights.items()}
     try:
@@ -83,11 +74,11 @@ def load_model(path: Path) -> SavedModel:
             raise
         same = False
     if not same:
-        raise ValueError(
+        raise Refusal(
             f"{path} was fitted with another model than the one now in silentread.py; undo the "
             "edit, or fit again"
         )
-    return SavedModel(model, config, notes["simulated"])
+    return model, config, notes["simulated"]
 
 
 def save_checkpoint(path: Path, key: str, state: Checkpoint) -> None:

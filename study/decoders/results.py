@@ -1,18 +1,23 @@
-"""What a fit leaves in result.json, and the words for its settings."""
+"""What a fit leaves in result.json and an analysis in analysis.json, and words for the settings."""
 
 from __future__ import annotations
 
+import json
 import math
 import sys
 from dataclasses import asdict, dataclass, field, fields
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from silentread import CHANNELS, Config, Epoch
 from study import store, text
+from study.evidence.audit import Scores
 
-Scores = dict[str, float]  # by the keys of docs/metrics.md; NaN where the data give no value
-OVER_LINEAR = "over_linear_"  # before the keys of the network's ladder less the linear decoder's
+RESULT = "result.json"
+ANALYSIS = "analysis.json"
+MODEL = "model.safetensors"
+PREDICTIONS = "predictions.npz"
 NO_VISUAL = tuple(name for name in CHANNELS if name not in ("O1", "O2", "T5", "T6"))  # §2.10
 
 
@@ -22,10 +27,6 @@ class Cell(NamedTuple):
     layer: int
     transformer: bool
 
-    @classmethod
-    def of(cls, config: Config) -> Cell:
-        return cls(config.layer, config.transformer)
-
     def __str__(self) -> str:
         return f"L{self.layer}, {'TF' if self.transformer else 'no TF'}"
 
@@ -33,6 +34,10 @@ class Cell(NamedTuple):
 PLAIN = Cell(layer=0, transformer=False)
 CONTEXTUAL = Cell(layer=20, transformer=True)
 CELLS = (PLAIN, Cell(layer=0, transformer=True), Cell(layer=20, transformer=False), CONTEXTUAL)
+
+
+def cell_of(config: Config) -> Cell:
+    return Cell(config.layer, config.transformer)
 
 
 def in_words(value: object) -> str:
@@ -47,111 +52,129 @@ def in_words(value: object) -> str:
         return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:g}"
-    if isinstance(value, tuple) and not isinstance(value, Cell):
-        return text.printable(" ".join(value))
-    return text.printable(value)
+    return text.printable(" ".join(value) if type(value) is tuple else value)
 
 
 def title(config: Config, base: Config) -> str:
     """A fit's cell, and whatever else sets it apart from `base`."""
-    parts = [str(Cell.of(config))]
+    parts = [str(cell_of(config))]
     for name, value in asdict(config).items():
         if name not in Cell._fields and value != getattr(base, name):
             parts.append(f"{name} {in_words(value)}")
     return ", ".join(parts)
 
 
-def stored_config(path: Path, settings: Any) -> Config:
-    """The Config in a stored file. A setting that is newer than the file has its default."""
-    unknown = set(settings) - {f.name for f in fields(Config)}
-    if unknown:
-        raise ValueError(f"{path} has the setting {min(unknown)}, which Config no longer has")
-    return Config(**settings)
+def stored_config(settings: Any) -> Config:
+    """A setting that is newer than the file has its default, and one that is gone is left out."""
+    return Config(**{f.name: settings[f.name] for f in fields(Config) if f.name in settings})
 
 
-@dataclass(frozen=True)
-class Result:
-    """One fit. In result.json its `scores` stand at top level, beside the other fields."""
+def _versions() -> dict[str, str]:
+    return {name: version(name) for name in ("silentread", "torch", "numpy", "scipy")}
 
-    scores: Scores  # the gains at the selected epoch, and the ladder at the last
-    verdict: str
-    linear: Scores  # of the linear decoder, on the same trials
-    format: int
-    simulated: bool
-    preset: str
-    experiment: str  # "fit", "sweep1", "sweep2", "sweep3" or "impostor"
-    title: str
+
+def _null_as_nan(stored: Scores) -> Scores:
+    return {key: math.nan if x is None and key != "isi_s" else x for key, x in stored.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """What both files hold. In JSON the `scores` stand at top level, beside the other fields."""
+
+    scores: Scores
     config: Config
-    epoch: int  # the selected one
+    simulated: bool
+    held_out: str  # "text", "group", "sentence" or "item"
     presented: int  # words, on both sides of the split
     included: int  # those that are trials
-    train_trials: int
     validation_read_training_text: bool
     key: str  # names the data, the settings and the code together
+    format: int = store.FORMAT
+    versions: dict[str, str] = field(default_factory=_versions)
+
+    def as_json(self) -> Any:
+        record = {name: value for name, value in asdict(self).items() if value is not None}
+        return store.plain(record.pop("scores") | record)
+
+    def write(self, path: Path) -> None:
+        store.write_text(path, store.to_json(self.as_json()))
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """A score is a float. So a count or a list that no field takes any more is left out."""
+        try:
+            stored = json.loads(path.read_bytes(), object_hook=_null_as_nan)
+            store.check_format(path, stored.get("format"))
+            known = {f.name: stored.pop(f.name) for f in fields(cls) if f.name in stored}
+            known["config"] = stored_config(known["config"])
+            known.setdefault("held_out", known["config"].hold_out)
+            known.setdefault("versions", {})
+            scores = {key: x for key, x in stored.items() if isinstance(x, float)}
+            return cls(scores=scores | {"verdict": stored["verdict"]}, **known)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            if text.is_refusal(error):
+                raise
+            raise store.Damaged(f"{path} is damaged: {error}") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Record):
+    """One fit: its gains at the selected epoch, and its ladder at the last. Or folds, pooled."""
+
+    linear: Scores  # of the linear decoder, on the same trials
+    title: str
+    preset: str
+    experiment: str  # "fit", "reproduce", "impostor", "sweep1", "sweep2" or "sweep3"
     study: str  # names the data; for an impostor, the data that it stands beside
     code: str  # names the code
-    versions: dict[str, str]
     precision: str
     device: str
     seconds: float
     finished: float  # seconds since 1970
-    validation_runs: list[str]  # in the order of the lists by run, here and in the history
-    selection_free_by_run: list[float]
-    history: list[Epoch]
-    linear_verdict: str | None = None  # None with no ladder; inside `linear` in JSON
-    held_out: str = "text"  # or "group", "sentence", "item"
-    kept_model: bool = False  # its model and predictions were saved beside it
+    kept_model: bool = False  # its models and predictions were saved beside it
     folds: list[int] = field(default_factory=list)  # those that were pooled, if any
 
-    @property
-    def has_ladder(self) -> bool:
-        """A result in format 1 has none, and its verdict rests on the length-matched gain."""
-        return "dprime" in self.scores
-
-    def as_json(self) -> Any:
-        """What result.json holds."""
-        record = asdict(self)
-        record["linear"]["verdict"] = record.pop("linear_verdict")
-        return store.plain(record.pop("scores") | record)
+    # Pooled folds have none of these: each fold has its own result.
+    epoch: int | None = None  # the selected one
+    train_trials: int | None = None
+    validation_runs: list[str] | None = None  # in the order of the history's lists by run
+    history: list[Epoch] | None = None
 
 
-def read_scores(scores: Any) -> Scores:
-    return {key: math.nan if value is None else value for key, value in scores.items()}
+@dataclass(frozen=True, kw_only=True)
+class Analysis(Record):
+    """The linear decoder on every fold. Each of these `Scores` is a ladder, with its verdict."""
 
-
-def read_stored(path: Path) -> Any:
-    """The JSON object in a result.json or an analysis.json."""
-    stored = store.read_json(path)
-    store.check_format(path, stored.get("format") if isinstance(stored, dict) else None)
-    return stored
-
-
-def read_result(path: Path) -> Result:
-    stored = read_stored(path)
-    known = {f.name: stored.pop(f.name) for f in fields(Result) if f.name in stored}
-    try:
-        known["config"] = stored_config(path, known["config"])
-        known.setdefault("held_out", known["config"].hold_out)
-        known["linear_verdict"] = known["linear"].pop("verdict", None)
-        known["linear"] = read_scores(known["linear"])
-        result = Result(scores=read_scores(stored), **known)
-        float(result.scores["within_run"] + result.history[0]["within_run"])
-    except (KeyError, IndexError, TypeError, AttributeError) as error:
-        raise store.Damaged(f"{path} is damaged: a field is missing or wrong ({error})") from None
-    return result
-
-
-def write_result(path: Path, result: Result) -> None:
-    store.write_text(path, store.to_json(result.as_json()))
+    people: dict[str, Scores]  # empty if the recordings name nobody
+    time_course: list[Scores]  # with `start_s` and `end_s`, from the start of the window
+    scalp: dict[str, Scores]
+    learning_curve: list[Scores]  # with the `hours` that each fold's decoder was trained on
+    folds: int
+    hours: float  # of recording
 
 
 def find_results(out: Path) -> dict[Path, Result]:
     """Every result below `out`, by its folder. A pooled result stands for those of its folds."""
     found = {}
-    for path in sorted(out.rglob("result.json")):
+    for path in sorted(out.rglob(RESULT)):
         try:
-            found[path.parent] = read_result(path)
+            found[path.parent] = Result.read(path)
         except store.Damaged as error:
             print(f"{text.printable(error)}; it is left out", file=sys.stderr)
     pooled = {folder / f"fold-{fold}" for folder, fit in found.items() for fold in fit.folds}
     return {folder: fit for folder, fit in found.items() if folder not in pooled}
+
+
+def gather(out: Path) -> list[Result]:
+    """Write every result below `out` to results.csv, a row each."""
+    with store.lock(out / "results.csv"):
+        found = find_results(out)
+        rows = []
+        for folder, result in found.items():
+            row = {"folder": folder.relative_to(out).as_posix(), **asdict(result.config)}
+            row["channels"] = " ".join(result.config.channels)
+            row |= result.scores
+            row |= {key: x for key, x in vars(result).items() if isinstance(x, str | int | float)}
+            rows.append(row | {f"linear_{key}": x for key, x in result.linear.items()})
+        store.write_csv(out / "results.csv", rows)
+    return list(found.values())

@@ -16,16 +16,18 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from tqdm import tqdm
 
 from silentread import Config
-from study import text
-from study.decoders import devices, training
-from study.decoders.devices import Machine
+from study.data.folder import Source
+from study.decoders.jobs import CODE, Job
+from study.decoders.machine import Machine, share
+from study.text import Refusal
 
 AUTO = 0  # as many workers as the cores and the memory allow; only the console command asks for it
 SMALL_WIDTH = 16  # a model up to this wide always gets one thread, so --jobs changes no result
@@ -35,6 +37,7 @@ THREAD_VARIABLES = (
     "OPENBLAS_NUM_THREADS",
     "RAYON_NUM_THREADS",
 )
+WORTH_WORKERS_BYTES = 200e6  # of recordings to filter
 KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -87,21 +90,14 @@ def _start_worker(ticks: Any, threads: int) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
 
 
-class _Refused(NamedTuple):
-    line: str
+def _call(function: Callable[[Item], Outcome], item: Item, code: str) -> Outcome:
+    if code != CODE:
+        raise Refusal("the source was edited as the workers started; run the command again")
+    return function(item)
 
 
-def _call(function: Callable[[Item], Outcome], item: Item, code: str) -> Outcome | _Refused:
-    """In a worker. Only here does a traceback tell a refusal from a fault."""
-    if code != training.CODE:
-        return _Refused("the source was edited as the workers started; run the command again")
-    try:
-        return function(item)
-    except Exception as error:
-        line = text.one_line(error)
-        if line is None:
-            raise
-        return _Refused(line)
+def _filter(job: Job, source: Source) -> None:
+    job.data.prepared(source, job.config)
 
 
 @contextmanager
@@ -128,13 +124,13 @@ class Workers:
 
     def __init__(self, jobs: int | None, configs: Sequence[Config], machine: Machine) -> None:
         if jobs is not None and not 0 <= jobs <= 1024:
-            raise ValueError(f"jobs is {jobs}; choose from 1 to 1024")
+            raise Refusal(f"jobs is {jobs}; choose from 1 to 1024")
         cores = torch.get_num_threads()
         memory = 0.7 * _memory_bytes()
         needed = max(map(_fit_bytes, configs))
         may_tune = jobs is not None  # a plain call from Python leaves the process as it is
         if jobs == AUTO:
-            has_launcher = devices.share()[1] > 1
+            has_launcher = share()[1] > 1
             jobs = None if has_launcher else max(1, min(cores, int(memory // needed)))
         self.count = jobs or 1
         self.is_parallel = jobs is not None
@@ -179,17 +175,29 @@ class Workers:
         self._ticks.value = 0
         with tqdm(desc=name, total=ticks or len(items), delay=2, leave=False) as bar:
             try:
-                waiting = {pool.submit(_call, function, item, training.CODE) for item in items}
+                waiting = {pool.submit(_call, function, item, CODE) for item in items}
                 while waiting:
                     done, waiting = wait(waiting, 0.5, FIRST_COMPLETED)
                     bar.update(self._ticks.get_obj().value - bar.n if ticks else len(done))
-                    for future in done:
-                        outcome = future.result()
-                        if isinstance(outcome, _Refused):
-                            raise ValueError(outcome.line)
-                        yield outcome
+                    yield from (future.result() for future in done)
             except BrokenProcessPool:
-                raise ValueError(
+                raise Refusal(
                     "a worker was killed, most likely for want of memory; give fewer --jobs, and "
                     "finished work is kept"
                 ) from None
+
+    def each_fit(
+        self, function: Callable[[Job], Outcome], jobs: Sequence[Job]
+    ) -> Iterator[Outcome]:
+        if not self.trains:
+            return map(function, jobs)
+        epochs = sum(job.config.epochs for job in jobs)
+        return self.each(function, jobs, "epochs of all fits", ticks=epochs)
+
+    def filter(self, job: Job) -> None:
+        """Side by side, where that is worth starting workers. Otherwise `Data.study` does it."""
+        data = job.data
+        todo = [one for one in data.sources if not data.filtered_path(one, job.config).exists()]
+        size = sum(stamp[0] for one in todo for stamp in one.stamps.values())
+        if len(todo) > 1 and size > WORTH_WORKERS_BYTES:
+            list(self.each(partial(_filter, job), todo, "filtering"))

@@ -1,5 +1,5 @@
-"""Any decoder's `predictions` in, numbers and a verdict out.
+"""Any decoder's `predictions` in, scores and a verdict out.
 
-`ladder` measures what survives each look-alike of word decoding, and `verdict` names what that
-shows. `audit` applies both, with the paper's gains, and `describe` puts the result into words.
+`ladder` measures what survives each look-alike of word decoding, and names what that shows. `audit`
+applies it, with the paper's gains, to one decoder or to two.
 """

@@ -8,34 +8,38 @@ t the predictions and targets after a rung's nuisances are regressed out of both
 The divisor is the root mean square of pᵢ·tⱼ over all pairs, so no temperature enters. This file
 needs numpy, scipy and eval.py. Shapes: L words shown, N trials among them, D features,
 K regressors, M decoders that are judged on the same trials.
+
+To add a rung, put it in RUNGS, and its columns in what `_regressors` returns.
 """
 
 from __future__ import annotations
 
 import math
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
-from scipy.special import stdtrit
 
-from eval import Array, check_labels, codes, core, ends_sentence, rows_by_label, variance_of_mean
+import eval as metrics
+from eval import Array, Refusal, codes, core, rows_by_label
 
-RUNGS = (  # each regresses out what it names, and all that the rungs above it do
-    "dprime",  # each run's mean
-    "dprime_beyond_time",  # the mean of every 20 consecutive trials
-    "dprime_beyond_neighbours",  # the place in the sentence, and the words before and after
-    "dprime_beyond_length",  # the word's own length
-    "dprime_beyond_frequency",  # its own log count, capital and punctuation
-)
-BLOCK_TRIALS = 20
+RUNGS = {  # each takes away what it names, and all that the rungs above it do
+    "dprime": "knowing only the passage or the person",
+    "dprime_beyond_time": "slow drift",
+    "dprime_beyond_neighbours": "the place in the sentence, and nearby words",
+    "dprime_beyond_length": "the word's length",
+}
+BLOCK_TRIALS = 20  # the time rung takes away the mean of this many
 EARLIER_WORDS = 2
 FLOOR = 0.05  # a network is not additive in what it knows, so a trace of a rung can survive it
 FEWEST_PEOPLE = 8  # to be the clusters of an interval; with fewer, stretches of trials are
 STRETCH_TRIALS = 100
 CHUNK = 1024  # rows at a time, which bounds memory
+OWN = "own_"  # before the keys of the ladder of what a trial's own EEG adds to a sequence model
+
+Shown = Any  # the (L,) columns of study.data.shown.Shown; `ladder` makes them from plain arrays
 
 
 # The nuisances
@@ -60,10 +64,29 @@ def _leading_components(target: Array, count: int) -> Array:
     return np.concatenate([(target[rows] - mean) @ axes for rows in _chunks(len(target))])
 
 
-def _place(starts: Array) -> Array:
-    """For each row, how many rows ago `starts` was last true."""
-    index = np.arange(len(starts))
-    return index - np.maximum.accumulate(index * starts)
+def _place(label: Array) -> Array:
+    """For each row, how many rows above it have its label."""
+    order = np.argsort(label, kind="stable")
+    place = np.empty(len(label), int)
+    place[order] = np.arange(len(label)) - np.searchsorted(label[order], label[order])
+    return place
+
+
+def _parts(run: Array, ends: Array) -> Array:
+    """A label for each part of a run, where a part `ends` at the words that are marked."""
+    part = np.zeros(len(run), int)
+    for rows in rows_by_label(run):
+        part[rows[1:]] = ends[rows[:-1]].cumsum()
+    return run * len(run) + part
+
+
+def _beside(run: Array, step: int) -> Array:
+    """For each row, that of the word `step` places on in its run, or -1."""
+    order = np.argsort(run, kind="stable")
+    other = np.empty(len(run), int)
+    other[order] = np.roll(order, -step)
+    place = _place(run) + step
+    return np.where((place >= 0) & (place < np.bincount(run)[run]), other, -1)
 
 
 def _chunks(length: int) -> list[slice]:
@@ -80,17 +103,40 @@ def _means(x: Array, label: Array) -> Array:
     return totals / np.bincount(label)[:, None]
 
 
-def _pairs(first: Any, second: Any) -> Array:
-    """A number for each pair of labels."""
-    return codes(codes(first) * len(second) + codes(second))
+def _regressors(shown: Shown, target: Array, later_words: int, budget: int) -> list[list[Array]]:
+    """For each rung below time, its own (N, some) columns. A smaller `budget` affords fewer."""
+    rows = np.flatnonzero(shown.is_trial)
+    forms, form = np.unique(shown.words, return_inverse=True)
+    cores = np.array([core(word) for word in forms.tolist()])
+    identity = codes(cores)[form]
+    shown_length = np.char.str_len(forms)[form]
+    core_length = np.char.str_len(cores)[form]
+    capital = np.array([any(c.isupper() for c in word) for word in forms.tolist()])[form]
+    log_count = np.log(np.bincount(identity))[identity]
 
+    as_neighbour = np.column_stack(
+        [
+            np.ones(len(form)),
+            _flexible(shown_length, min(8, budget // 400)),
+            log_count,
+            capital,
+            shown_length > core_length,
+            _leading_components(target, min(64, budget // 100)),
+            _one_hot(identity, min(64, budget // 50)),
+        ]
+    ).astype(np.float32)
+    steps = [*range(-EARLIER_WORDS, 0), *range(1, later_words + 1)]
+    beside = {step: _beside(shown.run, step)[rows] for step in steps}
+    neighbours = [as_neighbour[other] * (other[:, None] >= 0) for other in beside.values()]
+    in_sentence = _place(_parts(shown.run, shown.ends_sentence))[rows]
+    neighbours.append(_flexible(in_sentence, min(20, budget // 50)))
 
-def _stretches(run: Array, length: int) -> Array:
-    """A label for every `length` consecutive trials of a run."""
-    place = np.zeros(len(run), int)
-    for rows in rows_by_label(run):
-        place[rows] = np.arange(len(rows))
-    return codes(run * len(run) + place // length)
+    length = [_flexible(x[rows], min(20, budget // 20)) for x in (shown_length, core_length)]
+    # A network mixes the lengths that it sees, so the word's own enters times each neighbour's.
+    common_length = _flexible(shown_length[rows], min(8, budget // 400))[:, 1:]
+    for other in (beside[-1], beside[1]):
+        length.append(common_length * np.log1p(shown_length[other] * (other >= 0))[:, None])
+    return [neighbours, length]
 
 
 class Nuisances(NamedTuple):
@@ -99,87 +145,18 @@ class Nuisances(NamedTuple):
     run: Array  # (N,)
     block: Array  # (N,)
     regressors: Array  # (N, K), less each block's mean
-    inverses: list[Array]  # for the last three rungs: of XᵀX, for the first columns that it uses
-    text: Array  # (N,) a number for the word with both its neighbours, the same in every fold
+    inverses: list[Array]  # for each rung below time: of XᵀX, for the first columns that it uses
     inflation: Array  # for each rung, the factor on its variance; NaN if nothing is left to test
 
 
-def _regressors(
-    words: Array, target: Array, rows: Array, beside: dict[int, Array], place: Array, distinct: int
-) -> tuple[Array, list[int]]:
-    """(N, K), and how many columns the neighbours, length and frequency rungs each use.
-
-    `beside[k]` is the row of the word k places from each trial, or -1. Fewer `distinct` trials
-    afford fewer columns.
-    """
-    forms, form = np.unique(words, return_inverse=True)
-    cores = [core(word) for word in forms.tolist()]
-    identity = codes(cores)[form]
-    shown_length = np.char.str_len(forms)[form]
-    core_length = np.char.str_len(np.array(cores))[form]
-    capital = np.array([any(c.isupper() for c in word) for word in forms.tolist()])[form]
-    log_count = np.log(np.bincount(identity))[identity]
-    frequency = np.column_stack([log_count, capital, shown_length > core_length])
-
-    as_neighbour = [  # each (L, columns)
-        np.ones((len(words), 1), bool),
-        _flexible(shown_length, min(8, distinct // 400)),
-        frequency,
-        _leading_components(target, min(64, distinct // 100)),
-        _one_hot(identity, min(64, distinct // 50)),
-    ]
-    own_length = [_flexible(x[rows], min(20, distinct // 20)) for x in (shown_length, core_length)]
-    # A network mixes the lengths that it sees, so the word's own enters times each neighbour's.
-    common_length = _flexible(shown_length[rows], min(8, distinct // 400))[:, 1:]
-    for k in (-1, 1):
-        beside_length = np.log1p(shown_length[beside[k]] * (beside[k] >= 0), dtype=np.float32)
-        own_length.append(common_length * beside_length[:, None])
-    in_sentence = _flexible(place[rows], min(20, distinct // 50))
-
-    neighbours = in_sentence.shape[1] + len(beside) * sum(x.shape[1] for x in as_neighbour)
-    with_length = neighbours + sum(x.shape[1] for x in own_length)
-    x = np.zeros((len(rows), with_length + frequency.shape[1]), np.float32)
-    for chunk in _chunks(len(rows)):
-        columns = [in_sentence[chunk]]
-        for other in beside.values():
-            columns += [part[other[chunk]] * (other[chunk, None] >= 0) for part in as_neighbour]
-        columns += [*(part[chunk] for part in own_length), frequency[rows[chunk]]]
-        x[chunk] = np.concatenate(columns, axis=1, dtype=np.float32)
-    return x, [neighbours, with_length, x.shape[1]]
-
-
-def nuisances(
-    target: Array,
-    words: Sequence[str],
-    run: Array,
-    is_trial: Array,
-    later_words: int = 1,
-    item: Array | None = None,
-) -> Nuisances:
-    """From (L,) arrays. The rows of each run are consecutive, and in reading order."""
-    shown = np.asarray(words, str)
-    rows = np.flatnonzero(is_trial)
-    beside = {}
-    for k in (*range(-EARLIER_WORDS, 0), *range(1, later_words + 1)):
-        other = (rows + k).clip(0, len(shown) - 1)
-        beside[k] = np.where((other == rows + k) & (run[other] == run[rows]), other, -1)
-
-    # Row -1 is no word. A triple's number overflows, as a hash may.
-    checksum = np.array(
-        [*(zlib.crc32(word.encode(errors="replace")) for word in shown.tolist()), 0], np.uint64
-    )
-    text = (checksum[beside[-1]] * np.uint64(2**43 + 1) + checksum[rows]) * np.uint64(2**21 + 1)
-    text += checksum[beside[1]]
+def nuisances(shown: Shown, target: Array, later_words: int, text: Array) -> Nuisances:
     distinct = len(np.unique(text))
+    by_rung = _regressors(shown, target, later_words, distinct)
+    widths = np.cumsum([sum(part.shape[1] for part in columns) for columns in by_rung])
+    x = np.concatenate(sum(by_rung, []), axis=1, dtype=np.float32)
 
-    starts = np.r_[True, run[1:] != run[:-1]]
-    starts[1:] |= np.array([ends_sentence(word) for word in shown[:-1].tolist()], bool)
-    if item is not None:
-        starts[1:] |= item[1:] != item[:-1]
-    x, widths = _regressors(shown, target, rows, beside, _place(starts), distinct)
-
-    run = codes(run[rows])
-    block = _stretches(run, BLOCK_TRIALS)
+    run = codes(shown.run[shown.is_trial])
+    block = codes(run * len(run) + _place(run) // BLOCK_TRIALS)
     block_means = _means(x, block)
     gram = np.zeros((x.shape[1], x.shape[1]))
     for chunk in _chunks(len(x)):
@@ -197,7 +174,7 @@ def nuisances(
         inverses.append((axes[:, kept] / variances[kept]) @ axes[:, kept].T / sizes)
         used.append(used[1] + kept.sum())
     inflation = [distinct / (distinct - n) if distinct > n + 1e-6 else math.nan for n in used]
-    return Nuisances(run, block, x, inverses, text, np.array(inflation))
+    return Nuisances(run, block, x, inverses, np.array(inflation))
 
 
 # d′
@@ -217,15 +194,15 @@ def _residuals(x: Array, of: Nuisances) -> Iterator[Array]:
     weights = [inverse @ np.asarray(covariance)[: len(inverse)] for inverse in of.inverses]
     for rows in chunks:
         regressors = of.regressors[rows].astype(float)
-        rungs = np.empty((len(RUNGS), *flat[rows].shape))
+        rungs = np.empty((len(of.inflation), *flat[rows].shape))
         np.subtract(flat[rows], run_means[of.run[rows]], out=rungs[0])
         beyond_time = np.subtract(flat[rows], block_means[of.block[rows]], out=rungs[1])
         for rung, w in zip(rungs[2:], weights, strict=True):
             np.subtract(beyond_time, regressors[:, : len(w)] @ w, out=rung)
-        yield rungs.reshape(len(RUNGS), -1, *x.shape[1:]).swapaxes(1, 2)
+        yield rungs.reshape(len(rungs), -1, *x.shape[1:]).swapaxes(1, 2)
 
 
-def trial_terms(pred: Array, target: Array, of: Nuisances) -> Array:
+def _shares(pred: Array, target: Array, of: Nuisances) -> Array:
     """(M, rungs, N): each trial's pᵢ·tᵢ / √trace(Cp Ct), for (N, M, D) predictions of (N, D)."""
     n = len(target)
     matches = []
@@ -245,20 +222,27 @@ def trial_terms(pred: Array, target: Array, of: Nuisances) -> Array:
     return (np.concatenate(matches, axis=2) / spread[..., None]).swapaxes(0, 1)
 
 
-# Intervals, and what is shown
-
-
 class Terms(NamedTuple):
     """Each trial's share of d′, and what its interval needs. Folds are joined end to end."""
 
-    values: Array  # (rungs, N)
+    values: Array  # (M, rungs, N)
     inflation: Array  # (rungs, N)
     person: Array  # (N,)
     run: Array  # (N,)
-    text: Array  # (N,)
+    text: Array  # (N,) a number for the word with both its neighbours, the same in every fold
 
     def of(self, rows: Array) -> Terms:
         return Terms(*(x[..., rows] for x in self))
+
+
+def terms(pred: Array, target: Array, shown: Shown, later_words: int = 1) -> Terms:
+    """For (N, M, D) predictions of one fold, and the (L, D) targets of all its words."""
+    is_trial = shown.is_trial
+    text = metrics.phrases(shown.words, shown.run)[is_trial]
+    of = nuisances(shown, target, later_words, text)
+    values = _shares(pred, target[is_trial], of)
+    inflation = np.broadcast_to(of.inflation[:, None], values.shape[1:])
+    return Terms(values, inflation, shown.group[is_trial], shown.run[is_trial], text)
 
 
 def pool(folds: Sequence[Terms]) -> Terms:
@@ -267,68 +251,48 @@ def pool(folds: Sequence[Terms]) -> Terms:
     return joined._replace(inflation=joined.inflation * min(len(folds), 2))
 
 
-def summary(found: Terms) -> dict[str, float]:
-    """Each rung's d′ with its 95% interval, clustered both by person and by text."""
+# Intervals, and what is shown
+
+
+def summaries(found: Terms) -> list[dict[str, float]]:
+    """For each decoder, each rung's d′ with its 95% interval. One that has none has no value."""
     cluster = codes(found.person)
     if cluster.max() + 1 < FEWEST_PEOPLE:
-        cluster = _stretches(_pairs(cluster, found.run), STRETCH_TRIALS)
-    text = codes(found.text)
-    fewest = min(cluster.max(), text.max()) + 1
-    variances = variance_of_mean(found.values, cluster, text) * found.inflation.mean(axis=1)
-    out: dict[str, float] = {}
-    for key, values, variance in zip(RUNGS, found.values, variances, strict=True):
-        half = float(stdtrit(fewest - 1, 0.975) * np.sqrt(variance)) if fewest > 1 else math.nan
-        dprime = math.nan if math.isnan(half) else float(values.mean())
-        out |= {key: dprime, f"{key}_low": dprime - half, f"{key}_high": dprime + half}
-    return out
+        cluster = found.run * len(cluster) + _place(found.run) // STRETCH_TRIALS
+    decoders, rungs, n = found.values.shape
+    inflation = np.tile(found.inflation.mean(axis=1), decoders)
+    estimates = metrics.interval(found.values.reshape(-1, n), cluster, found.text, inflation)
+    ladders: list[dict[str, float]] = [{} for _ in range(decoders)]
+    for i, estimate in enumerate(estimates):
+        if math.isnan(estimate.error):
+            estimate = estimate._replace(value=math.nan)
+        ladders[i // rungs] |= estimate.named(list(RUNGS)[i % rungs])
+    return ladders
 
 
-def rungs_shown(scores: Mapping[str, float]) -> int:
-    """How many rungs, from the top, have an interval above zero and above 5% of the one before."""
+def shown_rungs(scores: Mapping[str, float], prefix: str = "") -> list[str]:
+    """Those, from the top, whose interval lies above zero and above 5% of the one before."""
+    shown = []
     previous = 0.0
-    for count, key in enumerate(RUNGS):
-        if not scores[f"{key}_low"] > FLOOR * previous:
-            return count
-        previous = scores[key]
-    return len(RUNGS)
+    for key in RUNGS:
+        if not scores.get(f"{prefix}{key}_low", math.nan) > FLOOR * previous:
+            break
+        shown.append(key)
+        previous = scores[prefix + key]
+    return shown
 
 
-def ladder_terms(
-    pred: Any,
-    target: Any,
-    words: Any,
-    run: Any,
-    group: Any = None,
-    is_trial: Any = None,
-    later_words: int = 1,
-    item: Any = None,
-) -> list[Terms]:
-    """What `ladder` summarises, for each of M decoders. pred is (N, D) or (N, M, D)."""
-    pred = np.asarray(pred)
-    target = np.asarray(target)
-    check_labels(len(target), words=words, run=run, group=group, is_trial=is_trial, item=item)
-    is_trial = np.ones(len(target), bool) if is_trial is None else np.asarray(is_trial, bool)
-    pred = pred[:, None] if pred.ndim == 2 else pred
-    if target.ndim != 2 or pred.ndim != 3 or pred.shape[::2] != (is_trial.sum(), target.shape[1]):
-        raise ValueError(f"pred must have a row for each trial, as wide as target {target.shape}")
-    if not np.isfinite(pred).all() or not np.isfinite(target).all():
-        raise ValueError("pred or target has NaN or infinite values")
-
-    person = np.zeros(len(target), int) if group is None else np.asarray(group)
-    own_run = _pairs(person, run)  # two people's "run 1" are two runs
-    is_sorted = np.count_nonzero(np.diff(own_run)) == own_run.max()
-    order: Any = slice(None) if is_sorted else np.argsort(own_run, kind="stable")
-    trials: Any = slice(None) if is_sorted else np.argsort(own_run[is_trial], kind="stable")
-    item = None if item is None else np.asarray(item)[order]
-    words = np.asarray(words, str)[order]
-    of = nuisances(target[order], words, own_run[order], is_trial[order], later_words, item)
-
-    target = target if is_trial.all() else target[is_trial]
-    values = trial_terms(pred[trials], target[trials], of)
-    given_order: Any = trials if is_sorted else np.argsort(trials)
-    inflation = np.broadcast_to(of.inflation[:, None], values.shape[1:])
-    labels = person[is_trial], np.asarray(run)[is_trial], of.text[given_order]
-    return [Terms(x[:, given_order], inflation, *labels) for x in values]
+def verdict(scores: Mapping[str, float]) -> str:
+    """From the ladder and, where that shows nothing, from the paper's gains in mixed pools."""
+    shown = shown_rungs(scores)
+    own = shown_rungs(scores, OWN) if f"{OWN}dprime" in scores else shown
+    for key, name in (("dprime_beyond_length", "word"), ("dprime_beyond_neighbours", "length")):
+        if key in shown and key in own:  # earlier words' EEG can predict a word by its context
+            return name
+    if shown:
+        return "context"
+    tracks_passage = all(scores.get(f"{key}_low", 0) > 0 for key in ("overall", "context_tracking"))
+    return "passage" if tracks_passage else "nothing"
 
 
 def ladder(
@@ -339,13 +303,26 @@ def ladder(
     group: Any = None,
     is_trial: Any = None,
     later_words: int = 1,
-    item: Any = None,
 ) -> dict[str, float]:
     """Each of RUNGS, with `_low` and `_high`. A rung that the data cannot give is NaN.
 
     target (L, D), words, run and group have a row for each word shown, in reading order. pred has
     one for each trial: give `is_trial` (L,) if some words are none, since those are still
-    neighbours. `later_words` is how many a window reaches. A new `item` starts a new sentence.
+    neighbours. `later_words` is how many a window reaches.
     """
-    (found,) = ladder_terms(pred, target, words, run, group, is_trial, later_words, item)
-    return summary(found)
+    pred = np.asarray(pred)
+    target = np.asarray(target)
+    metrics.check_labels(len(target), words=words, run=run, group=group, is_trial=is_trial)
+    is_trial = np.ones(len(target), bool) if is_trial is None else np.asarray(is_trial, bool)
+    if target.ndim != 2 or pred.shape != target[is_trial].shape:
+        raise Refusal(f"pred must have a row for each trial, as wide as target {target.shape}")
+    if not np.isfinite(pred).all() or not np.isfinite(target).all():
+        raise Refusal("pred or target has NaN or infinite values")
+    shown = SimpleNamespace(
+        words=np.asarray(words, str),
+        run=metrics.run_codes(run, group),
+        group=np.zeros(len(target), int) if group is None else codes(group),
+        is_trial=is_trial,
+        ends_sentence=np.array([metrics.ends_sentence(word) for word in words]),
+    )
+    return summaries(terms(pred[:, None], target, shown, later_words))[0]

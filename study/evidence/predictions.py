@@ -1,8 +1,11 @@
-"""What predictions.npz holds. N trials, among L words that were shown; D features."""
+"""One model's predictions, and predictions.npz. N trials, among L words shown; D features.
+
+A cross-validation is a list of `Predictions`, one for each fold. In a file they lie end to end.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -10,186 +13,176 @@ from typing import Any
 import numpy as np
 
 import eval as metrics
+from eval import Array
 from study import store
 from study.data.formats import open_npz
-from study.text import naming
+from study.data.shown import Shown
+from study.text import Refusal, naming
 
-FOR_EACH_TRIAL = (
-    "pred",
-    "target",
-    "words",
-    "run",
-    "group",
-    "previous",
-    "fold",
-    "last_pred",
-    "masked_pred",
-)
-FOR_EACH_WORD = (
-    "shown_target",
-    "shown_words",
-    "shown_run",
-    "shown_group",
-    "shown_item",
-    "shown_fold",
-    "is_trial",
-)
-MATRICES = ("pred", "target", "last_pred", "masked_pred", "shown_target")
 MOST_LATER_WORDS = 20
+MATRICES = ("pred", "target", "last_pred", "masked_pred")  # (N, D)
+SCALES = ("scale", "last_scale")  # one number, or (N,) with folds
+LABELS = ("words", "run", "group", "fold", "previous", "onset")  # (N,)
+SINGLE = ("later_words", "simulated", "format")
+COLUMNS = {f"shown_{column.name}": column.name for column in fields(Shown)}  # (L,), in our files
+COLUMNS["is_trial"] = COLUMNS.pop("shown_is_trial")
+ARRAYS = (*MATRICES, *SCALES, *LABELS, *SINGLE, *COLUMNS, "shown_target", "shown_fold")
 
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
-    """The rows are in reading order, one fold after another. Only the first four are needed."""
+    shown: Shown  # its trials are those that were predicted
+    pred: Array  # (N, D)
+    target: Array  # (N, D)
+    shown_target: Array  # (L, D) for the ladder: of every word, at the last epoch
+    scale: float | None = None  # the factor on cosines
+    later_words: int = 1  # how many of them a window reaches
+    simulated: bool = False
+    format: int | None = store.FORMAT  # None in another program's file
 
-    pred: Any  # (N, D)
-    target: Any  # (N, D)
-    words: Any  # (N,) as shown
-    run: Any  # (N,)
-    group: Any = None  # (N,) people or sessions
-    scale: Any = None  # the factor on cosines: one number, or (N,) with folds
-    previous: Any = None  # (N,) the word shown before each trial
-    fold: Any = None  # (N,) which model of a cross-validation made the prediction
+    # A network's `pred` is from its best epoch. These are from the last, which nobody chose.
+    last_pred: Array | None = None  # (N, D)
+    last_scale: float | None = None
+    masked_pred: Array | None = None  # (N, D) with each trial's own EEG withheld
 
-    # For the ladder
-    last_pred: Any = None  # (N, D) in place of `pred`, from an epoch that was not chosen
-    masked_pred: Any = None  # (N, D) the same, with each trial's own EEG withheld
-    shown_target: Any = None  # (L, D) in the space of `last_pred`
-    shown_words: Any = None  # (L,) as are the next five
-    shown_run: Any = None
-    shown_group: Any = None
-    shown_item: Any = None
-    shown_fold: Any = None
-    is_trial: Any = None
-    later_words: Any = 1  # how many of them a window reaches
+    @property
+    def trials(self) -> Shown:
+        return self.shown[self.shown.is_trial]
 
-    simulated: Any = False
-    format: Any = None  # set in the files that we write
-
-    def checked(self) -> Predictions:
-        """The same, as numpy arrays whose shapes agree."""
-        given = {f.name: getattr(self, f.name) for f in fields(self)}
-        arrays = {name: _array(x, name) for name, x in given.items() if x is not None}
-        n = len(arrays["target"])
-        for name in ("pred", "last_pred", "masked_pred"):
-            if name in arrays and arrays[name].shape != arrays["target"].shape:
-                raise ValueError(
-                    f"{name} is {arrays[name].shape} but target {arrays['target'].shape}"
-                )
-        labels = [name for name in FOR_EACH_TRIAL if name in arrays and name not in MATRICES]
-        metrics.check_labels(n, **{name: arrays[name] for name in labels})
-        for name in ("words", "previous", "shown_words"):
-            if name in arrays and arrays[name].dtype.kind != "U":
-                raise ValueError(f"{name} must be text, as shown to the reader")
-        _check_scale(arrays, n)
-        _check_shown(arrays)
-        later = arrays["later_words"]
-        if later.size != 1 or later.item() not in range(1, MOST_LATER_WORDS + 1):
-            raise ValueError(f"later_words must be a whole number from 1 to {MOST_LATER_WORDS}")
-        arrays["later_words"] = int(later.item())
-        arrays["simulated"] = bool(np.any(arrays["simulated"]))
-        return Predictions(**arrays)
-
-    def only(self, trials: Any) -> Predictions:
-        """With fewer trials, given as (N,) bool. The others stay among the words shown."""
-        is_trial = self.is_trial.copy()
-        is_trial[self.is_trial] = trials
-        present = [name for name in FOR_EACH_TRIAL if getattr(self, name) is not None]
-        changes = {name: getattr(self, name)[trials] for name in present}
-        return replace(self, is_trial=is_trial, **changes)
-
-    def folds(self) -> list[Predictions]:
-        if self.fold is None:
-            return [self]
-        parts = []
-        for fold in np.unique(self.fold):
-            changes: dict[str, Any] = {}
-            for names, label in ((FOR_EACH_TRIAL, self.fold), (FOR_EACH_WORD, self.shown_fold)):
-                present = [name for name in names if getattr(self, name) is not None]
-                changes |= {name: getattr(self, name)[label == fold] for name in present}
-            parts.append(replace(self, **changes))
-        return parts
-
-    def save(self, path: Path) -> None:
-        given = vars(replace(self, format=store.FORMAT))
-        with store.whole(path) as partial:
-            np.savez(partial, **{name: x for name, x in given.items() if x is not None})
-
-    @classmethod
-    def load(cls, path: Path) -> Predictions:
-        with naming(path):
-            file = open_npz(path, ("pred", "target", "words", "run"))
-            if "format" in file:
-                store.check_format(path, file["format"].tolist())
-            return cls(**{f.name: file[f.name] for f in fields(cls) if f.name in file}).checked()
+    def at_last_epoch(self) -> Predictions:
+        if self.last_pred is None:
+            return self
+        target = self.shown_target[self.shown.is_trial]
+        return replace(self, pred=self.last_pred, target=target, scale=self.last_scale)
 
 
-def _array(x: Any, name: str) -> Any:
+def save(path: Path, folds: Sequence[Predictions]) -> None:
+    by_fold = []
+    for number, p in enumerate(folds, 1):
+        arrays = {name: getattr(p, name) for name in (*MATRICES, "shown_target")}
+        arrays |= {name: getattr(p.shown, column) for name, column in COLUMNS.items()}
+        arrays |= {name: getattr(p.trials, name) for name in ("words", "run", "group")}
+        if len(folds) > 1:
+            arrays["fold"] = np.full(len(p.pred), number)
+            arrays["shown_fold"] = np.full(len(p.shown_target), number)
+            for name in SCALES:
+                arrays[name] = getattr(p, name) and np.full(len(p.pred), getattr(p, name))
+        by_fold.append({name: x for name, x in arrays.items() if x is not None})
+    joined = {name: getattr(folds[0], name) for name in (*SCALES, *SINGLE)}
+    joined |= {name: np.concatenate([own[name] for own in by_fold]) for name in by_fold[0]}
+    with store.whole(path) as partial:
+        np.savez(partial, **{name: x for name, x in joined.items() if x is not None})
+
+
+def load(path: Path) -> list[Predictions]:
+    with naming(path):
+        file = open_npz(path, ("pred", "target", "words", "run"))
+        if "format" in file:
+            store.check_format(path, file["format"].tolist())
+        return from_arrays({name: x for name, x in file.items() if name in ARRAYS})
+
+
+def _array(x: Any, name: str) -> Array:
+    if name not in ARRAYS:
+        raise Refusal(f"there is no array {name}; docs/metrics.md lists them")
     if hasattr(x, "detach"):  # a torch tensor
         x = x.detach().cpu()
         x = x.float() if x.is_floating_point() and x.element_size() < 4 else x
     try:
         x = np.asarray(x)
     except ValueError:
-        raise ValueError(f"the rows of {name} differ in length") from None
+        raise Refusal(f"the rows of {name} differ in length") from None
     if x.dtype == object and all(isinstance(cell, str) for cell in x.flat):
         x = x.astype(str)
-    if name in MATRICES or name == "scale":
-        if x.dtype.kind not in "fiub":
-            raise ValueError(f"{name} must be numbers, not {x.dtype}")
-    if name in MATRICES:
-        if x.ndim != 2 or not x.size:
-            raise ValueError(f"{name} must be (trials, features), not {x.shape}")
-        bad_rows = (~np.isfinite(x)).any(axis=1).sum()
-        if bad_rows:
-            raise ValueError(f"{name} has NaN or infinite values in {bad_rows} of {len(x)} rows")
+    if name in ("words", "previous", "shown_words") and x.dtype.kind != "U":
+        raise Refusal(f"{name} must be text, as shown to the reader")
+    if name in (*MATRICES, *SCALES, "shown_target", "onset") and x.dtype.kind not in "fiub":
+        raise Refusal(f"{name} must be numbers, not {x.dtype}")
+    if name in (*MATRICES, "shown_target"):
+        metrics.matrix(x, name)  # refuses another shape, and NaN
     return x
 
 
-def _check_scale(arrays: Any, trials: int) -> None:
+def _check(arrays: Mapping[str, Array]) -> None:
+    n = len(arrays["target"])
+    for name in MATRICES:
+        if name in arrays and arrays[name].shape != arrays["target"].shape:
+            raise Refusal(f"{name} is {arrays[name].shape} but target {arrays['target'].shape}")
+    metrics.check_labels(n, **{name: arrays.get(name) for name in LABELS})
     scale = arrays.get("scale", np.ones(1))
-    if scale.size != 1 and ("fold" not in arrays or scale.shape != (trials,)):
-        raise ValueError(f"scale must be one number, not {scale.shape}")
-    if not np.all((scale > 0) & np.isfinite(scale)):
-        raise ValueError(f"scale must be a positive number, not {scale.min()}")
-    if scale.min() < 1 and "format" not in arrays:
-        raise ValueError(
+    if scale.size != 1 and ("fold" not in arrays or scale.shape != (n,)):
+        raise Refusal(f"scale must be one number, not {scale.shape}")
+    if 0 < scale.min() < 1 and "format" not in arrays:
+        raise Refusal(
             f"scale is {scale.min():g}, which looks like a temperature; give its inverse, "
             f"{1 / scale.min():.4g}, the factor on cosines"
         )
+    if arrays.get("later_words", np.ones(())).tolist() not in range(1, MOST_LATER_WORDS + 1):
+        raise Refusal(f"later_words must be a whole number from 1 to {MOST_LATER_WORDS}")
 
 
-def _check_shown(arrays: Any) -> None:
-    """The arrays for each word shown come together, and hold the trials."""
-    given = [name for name in FOR_EACH_WORD if name in arrays]
-    if not given:
-        return
-    needed = ["shown_target", "shown_words", "shown_run", "is_trial"]
-    needed += [f"shown_{name}" for name in ("group", "fold") if name in arrays]
-    for name in needed:
-        if name not in arrays:
-            raise ValueError(f"{given[0]} needs {name} too")
-    labels = {name: arrays[name] for name in given if name != "shown_target"}
-    metrics.check_labels(len(arrays["shown_target"]), **labels)
-    is_trial = arrays["is_trial"] = arrays["is_trial"].astype(bool)
-    if not np.array_equal(arrays["shown_words"][is_trial], arrays["words"]):
-        raise ValueError("the shown_words that is_trial marks are not the words of the trials")
+def _stored_tables(arrays: Mapping[str, Array]) -> Iterator[tuple[Shown, Array]]:
+    """Each fold's table and targets, as our own files hold them."""
+    needed = {"shown_words", "shown_run", "is_trial"} | (
+        {"shown_fold"} if "fold" in arrays else set()
+    )
+    if needed - set(arrays):
+        raise Refusal(f"shown_target needs {', '.join(sorted(needed - set(arrays)))} too")
+    columns = {column: arrays[name] for name, column in COLUMNS.items() if name in arrays}
+    target = arrays["shown_target"]
+    fold = arrays.get("shown_fold", np.zeros(len(target)))
+    metrics.check_labels(len(target), shown_fold=fold, **columns)
+    if not np.array_equal(columns["words"][columns["is_trial"].astype(bool)], arrays["words"]):
+        raise Refusal("the shown_words that is_trial marks are not the words of the trials")
+    for rows in metrics.rows_by_label(metrics.codes(fold)):
+        yield Shown.of(**{name: x[rows] for name, x in columns.items()}), target[rows]
 
 
-def join(folds: Sequence[Predictions]) -> Predictions:
-    """The folds of a cross-validation, one after another."""
-    numbered = [
-        replace(
-            part,
-            fold=np.full(len(part.words), number),
-            shown_fold=np.full(len(part.shown_words), number),
-            scale=np.full(len(part.words), part.scale),
-        )
-        for number, part in enumerate(folds, 1)
-    ]
-    joined = {
-        name: np.concatenate([getattr(part, name) for part in numbered])
-        for name in (*FOR_EACH_TRIAL, *FOR_EACH_WORD, "scale")
-        if getattr(numbered[0], name) is not None
-    }
-    return replace(numbered[0], later_words=max(part.later_words for part in folds), **joined)
+def _tables_of_trials(arrays: Mapping[str, Array], fold: Array) -> Iterator[tuple[Shown, Array]]:
+    """The same from a row for each trial. Every fold has the other folds' trials as neighbours.
+
+    Where `previous` is not the row above, a word was dropped. It is put back as a neighbour, with
+    the target that the same word has as a trial, or else the mean target.
+    """
+    words = arrays["words"]
+    run = metrics.run_codes(arrays["run"], arrays.get("group"))
+    above = np.full_like(words, "")
+    for rows in metrics.rows_by_label(run):
+        above[rows[1:]] = words[rows[:-1]]
+    previous = arrays.get("previous", above)
+    dropped = (previous != above) & (previous != "")
+
+    source = np.repeat(np.arange(len(words)), 1 + dropped)  # a dropped word has its trial's labels
+    is_trial = np.diff(source, append=len(words)) > 0
+    shown_words = np.where(is_trial, words[source], previous[source])
+    row_with = {metrics.core(word): row for row, word in enumerate(words.tolist())}
+    like = [row_with.get(metrics.core(word), -1) for word in shown_words[~is_trial].tolist()]
+    target_row = source.copy()
+    target_row[~is_trial] = like
+    target = np.vstack([arrays["target"], arrays["target"].mean(axis=0)])  # row -1 is the mean
+
+    columns = {"group": metrics.codes(arrays.get("group", 0 * run))[source]}
+    if "onset" in arrays:
+        columns["onset"] = np.where(is_trial, arrays["onset"][source], np.nan)
+    shown = Shown.of(shown_words, run[source], **columns)
+    for number in range(fold.max() + 1):
+        own, rows = shown.marked(is_trial & (fold[source] == number))
+        yield own, target[target_row[rows]]
+
+
+def from_arrays(given: Mapping[str, Any]) -> list[Predictions]:
+    """The folds that the arrays of a predictions.npz hold, whoever made them."""
+    arrays = {name: _array(x, name) for name, x in given.items() if x is not None}
+    _check(arrays)
+    n = len(arrays["target"])
+    fold = metrics.codes(arrays.get("fold", np.zeros(n)))
+    tables = _stored_tables(arrays) if "shown_target" in arrays else _tables_of_trials(arrays, fold)
+    folds = []
+    for rows, (shown, shown_target) in zip(metrics.rows_by_label(fold), tables, strict=True):
+        own: Any = {name: arrays[name][rows] for name in MATRICES if name in arrays}
+        own |= {"format": None} | {name: arrays[name].item() for name in SINGLE if name in arrays}
+        for name in SCALES:
+            if name in arrays:
+                own[name] = float(np.broadcast_to(arrays[name].ravel(), n)[rows[0]])
+        folds.append(Predictions(shown=shown, shown_target=shown_target, **own))
+    return folds

@@ -1,4 +1,4 @@
-"""What several test files share: text, made-up predictions, and writers of lab formats."""
+"""What several test files share: the stories, the commands, and the authors' HDF5 format."""
 
 import json
 import re
@@ -16,6 +16,7 @@ from study.data import simulate
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 FORMAT_1 = Path(__file__).parent / "format1"
+FORMAT_2 = Path(__file__).parent / "format2"
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 PASSAGES = simulate.passages(None)
 
@@ -38,60 +39,6 @@ def prose(runs, length=None, dim=16, seed=0):
     words, run = np.concatenate(texts), np.repeat(np.arange(runs), [len(t) for t in texts])
     word = metrics.codes([metrics.core(w) for w in words])
     return words, run, rng.normal(size=(word.max() + 1, dim))[word], rng
-
-
-def impostor(kind, seed):
-    """Made-up predictions over 40 runs of natural text."""
-    words, run, target, rng = prose(40, seed=seed)
-    shown, stripped = (np.array([len(f(w)) for w in words], float) for f in (str, metrics.core))
-    before = np.where(np.diff(run, prepend=-1), 0, np.roll(shown, 1))
-    noisy = rng.normal(size=target.shape)
-    if kind == "identity":
-        return target + 5 * noisy, target, words, run
-    if kind == "passage":
-        topic = rng.normal(size=(40, 16))[run]
-        return topic + noisy, target + topic, words, run
-    if kind == "noise":
-        return noisy, target, words, run
-    lengths = np.log1p({"shown": [shown], "core": [stripped], "previous": [shown, before]}[kind]).T
-    axes = rng.normal(size=(lengths.shape[1], 16))
-    lengths = (lengths - lengths.mean(0)) / lengths.std(0)
-    return (
-        (lengths + rng.normal(size=lengths.shape)) @ axes + noisy,
-        target + lengths @ axes,
-        words,
-        run,
-    )
-
-
-def write_edf(path, eeg, rate, labels):
-    count, seconds = len(eeg), eeg.shape[1] // rate
-    head = [
-        (0, 8),
-        ("", 160),
-        ("01.01.20", 8),
-        ("00.00.00", 8),
-        (256 * (count + 1), 8),
-        ("", 44),
-        (seconds, 8),
-        (1, 8),
-        (count, 4),
-    ]
-    head += [(label, 16) for label in labels]
-    for value, width in [
-        ("", 80),
-        ("uV", 8),
-        (-1000, 8),
-        (1000, 8),
-        (-32000, 8),
-        (32000, 8),
-        ("", 80),
-        (rate, 8),
-        ("", 32),
-    ]:
-        head += [(value, width)] * count
-    samples = np.round(32 * eeg).astype("<i2").reshape(count, seconds, rate).transpose(1, 0, 2)
-    path.write_bytes("".join(str(v).ljust(w) for v, w in head).encode() + samples.tobytes())
 
 
 def write_h5(path, eeg, stamps_s, words, start_s, target=-1, alarm=-1):

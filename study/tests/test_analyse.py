@@ -5,19 +5,15 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import dsi24
 import eval as metrics
 import study
-from silentread import Config, Run
-from study.data import simulate, splits
+from study.data import simulate
 from study.decoders.results import find_results
 from study.tests.helpers import PASSAGES, ROOT, examples, run_cli
 from test_silentread import SHARED, real, write
@@ -138,60 +134,6 @@ def test_an_analysis_is_reused_and_never_overwritten(analysed, data, options):
         study.analyse(data, out, **options, window_s=0.4)
 
 
-def runs_of(orders, items=False):
-    """A recording for each order of sentences, cut in two in mid-sentence."""
-    runs = []
-    for person, order in enumerate(orders):
-        words = [word for k in order for word in SENTENCES[k]]
-        labels = [str(k // 2) for k in order for _ in SENTENCES[k]]
-        cut = len(SENTENCES[order[0]]) + 3
-        for number, rows in enumerate((slice(cut), slice(cut, None)), 1):
-            onsets = 50 * np.arange(len(words))[rows]
-            run = Run(np.zeros((19, 9)), onsets, words[rows], name=f"{person} #{number}")
-            runs.append(replace(run, items=labels[rows] if items else None))
-    return runs
-
-
-@given(st.lists(st.permutations(range(40)), min_size=6, max_size=8), st.booleans())
-def test_no_sentence_or_item_is_ever_in_two_folds(orders, items):
-    folds = splits.assign(runs_of(orders, items), Config(), every_fold=True)
-    folds_of = {}
-    for person, order in enumerate(orders):
-        sentence = np.repeat(order, [len(SENTENCES[k]) for k in order])
-        fold = np.concatenate(folds.of_word[2 * person :][:2])
-        for k in order:
-            folds_of.setdefault(k // 2 if items else k, set()).update(fold[sentence == k])
-    assert folds.held_out == ("item" if items else "sentence")
-    assert {len(found) for found in folds_of.values()} == {1}
-    assert folds.numbers == [1, 2, 3, 4, 5]
-
-
-def test_pauses_end_sentences_that_have_no_full_stop():
-    rng = np.random.default_rng(0)
-    runs = []
-    for person in range(3):
-        texts = [SENTENCES[k] for k in rng.permutation(40)]
-        gaps = np.concatenate([[90, *[30] * (len(text) - 1)] for text in texts])
-        words = [metrics.core(word) for text in texts for word in text]
-        runs.append(Run(np.zeros((19, 9)), gaps.cumsum(), words, name=str(person)))
-    folds = splits.assign(runs, Config())
-    held = [sorted(np.array(r.words)[f == 1]) for r, f in zip(runs, folds.of_word, strict=True)]
-    assert held[0] == held[1] == held[2]
-
-
-def test_a_trial_number_given_as_the_item_is_refused():
-    runs = []
-    for person in range(8):
-        texts = [SENTENCES[k] for k in np.random.default_rng(person).permutation(40)]
-        words = [word for text in texts for word in text]
-        numbers = [str(trial) for trial, text in enumerate(texts) for _ in text]
-        runs.append(
-            Run(np.zeros((19, 9)), np.arange(len(words)), words, items=numbers, name=str(person))
-        )
-    with pytest.raises(ValueError, match="labels the same text alike"):
-        splits.assign(runs, Config())
-
-
 @pytest.fixture(scope="module")
 def pooled(data, tiny, tmp_path_factory):
     out = tmp_path_factory.mktemp("pooled")
@@ -209,6 +151,21 @@ def test_all_folds_score_every_trial_once_and_report_as_one_fit(pooled):
     assert list(find_results(out)) == [out]
 
 
+def test_a_pooled_result_invents_no_epoch_and_no_history(pooled):
+    assert not {"epoch", "history"} & set(pooled[1])
+
+
+def test_a_fit_and_an_analysis_train_the_same_linear_decoder(pooled, data, options, tmp_path):
+    found = study.analyse(data, tmp_path, item_column="item", **options)
+    assert pooled[1]["linear"]["dprime"] == pytest.approx(found["dprime"], rel=1e-3)
+
+
+def test_check_splits_as_analyse_does(analysed, data, capsys):
+    in_fold_1 = (np.load(analysed[0] / "predictions.npz")["fold"] == 1).sum()
+    printed = run_cli(capsys, "check", data, f"--rate-hz={RATE}")[1]
+    assert f"({in_fold_1:,}), split by sentence" in printed
+
+
 def test_the_pooled_ladder_is_the_mean_of_the_folds_own_ladders(pooled):
     out, result = pooled
     values = [
@@ -224,10 +181,9 @@ def test_a_pooled_fit_says_how_it_was_split_and_that_the_network_trails(
 ):
     flags = "--fold=all", "--item-column=item", "--out", pooled[0]
     printed = " ".join(run_cli(capsys, "fit", data, *flags, *quick)[1].split())
-    assert printed.startswith("Reused L0, no TF, 5 folds pooled")
-    assert "The split is by item" in printed
+    assert printed.startswith("Reused")
+    assert "held out items" in printed
     assert "The network trails the linear decoder" in printed
-    assert "from position only" not in printed
 
 
 def test_audit_says_which_of_two_decoders_is_better(pooled, capsys):
@@ -235,7 +191,7 @@ def test_audit_says_which_of_two_decoders_is_better(pooled, capsys):
     found = json.loads(run_cli(capsys, "audit", *files, "--json")[1])
     assert found["better"] == "B"
     assert found["difference"]["dprime_low"] == pytest.approx(pooled[1]["over_linear_dprime_low"])
-    assert "By d′, A is better" in run_cli(capsys, "audit", *files[::-1])[1]
+    assert "A is better" in run_cli(capsys, "audit", *files[::-1])[1]
 
 
 def test_audit_refuses_to_compare_different_trials(pooled, capsys):

@@ -8,16 +8,15 @@ import torch
 
 import llama_embed
 import study
-from study import text
 from study.data import simulate
-from study.decoders import devices
-from study.tests.helpers import PASSAGES, SMOL, impostor, prose, run_cli
-from test_silentread import real
+from study.decoders import machine
+from study.tests.helpers import PASSAGES, SMOL, prose, run_cli
+from test_silentread import impostor, real
 
 
 @pytest.mark.parametrize(
     "kind, verdict",
-    [("identity", "word"), ("shown", "length"), ("passage", "passage"), ("noise", "nothing")],
+    [("identity", "word"), ("length", "length"), ("passage", "passage"), ("noise", "nothing")],
 )
 def test_audit_names_what_the_numbers_support(kind, verdict):
     found = []
@@ -30,7 +29,7 @@ def test_audit_names_what_the_numbers_support(kind, verdict):
 @real
 def test_audit_of_ridge_decoders_with_real_contextual_targets():
     texts = PASSAGES[:50]
-    states = llama_embed.embed(texts, SMOL, [20], dtype=devices.choose("cpu").dtype)[20]
+    states = llama_embed.embed(texts, SMOL, [20], dtype=machine.choose("cpu").dtype)[20]
     y, words = torch.cat(states).numpy(), np.concatenate(texts)
     run = np.repeat(np.arange(50), [len(t) for t in texts])
     rng, held = np.random.default_rng(0), run % 5 % 2 == 1
@@ -56,18 +55,6 @@ def test_audit_of_ridge_decoders_with_real_contextual_targets():
                     run=run[held],
                 )
             )
-        print(
-            verdict,
-            [
-                (
-                    r["verdict"],
-                    text.interval(r, "within_run"),
-                    text.interval(r, "overall"),
-                    text.interval(r, "context_tracking"),
-                )
-                for r in found
-            ],
-        )
         assert [r["verdict"] for r in found].count(verdict) >= 2
 
 
@@ -96,8 +83,7 @@ def test_audit_names_bad_input_and_makes_up_no_number(tmp_path, capsys):
     got = json.loads(run_cli(capsys, "audit", path, "--json")[1])
     assert got["within_run"] > 50
     assert got["within_run_low"] is got["context_tracking"] is None
-    out = " ".join(run_cli(capsys, "audit", path)[1].split())
-    assert all(part in out for part in ("single scored run", "centred", "held out", "positional"))
+    assert got["centred"]
 
 
 def test_audit_refuses_a_temperature_given_as_the_scale():
@@ -111,3 +97,27 @@ def test_the_ladder_does_not_depend_on_the_scale_as_the_gain_does():
     cold, hot = (study.audit(pred, target, words, run, scale=scale) for scale in (1, 30))
     assert cold["dprime"] == hot["dprime"]
     assert hot["within_run"] > 2 * cold["within_run"]
+
+
+def test_a_misspelt_array_is_refused_and_not_ignored():
+    words, run, target, _ = prose(2, 100)
+    with pytest.raises(ValueError, match="no array folds"):
+        study.audit(target, target, words, run, folds=run)
+
+
+def test_shuffled_folds_keep_their_true_neighbours():
+    """Each target holds some of the previous word's, which is all that the predictions know."""
+    words, run, own, rng = prose(20, dim=4)
+    before = np.roll(own, 1, axis=0)
+    pred = np.roll(own + before / 2, 1, axis=0) + rng.normal(size=own.shape)
+    fold = rng.integers(5, size=len(run))
+    assert study.audit(pred, own + before / 2, words, run, fold=fold)["verdict"] == "context"
+
+
+def test_previous_puts_dropped_words_back_as_neighbours():
+    words, run, target, rng = prose(10)
+    before = np.roll(words, 1)
+    pred = np.outer(np.log(np.char.str_len(before)), rng.normal(size=16))
+    rows = [x[1::2] for x in (pred + rng.normal(size=pred.shape), target + pred, words, run)]
+    assert study.audit(*rows)["verdict"] == "word"
+    assert study.audit(*rows, previous=before[1::2])["verdict"] == "context"

@@ -6,7 +6,7 @@ import pytest
 
 import dsi24
 from study.data import pairs
-from study.data.reading import Reading
+from study.data.words import Reading
 from study.tests.labfiles import (
     NAMES,
     RATE,

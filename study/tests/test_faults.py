@@ -18,8 +18,7 @@ import silentread
 import study
 from study import store
 from study.data import pairs, tables
-from study.decoders import devices, workers
-from study.decoders.jobs import PRESETS
+from study.decoders import machine
 from study.tests.helpers import BIN, run_cli
 from test_silentread import TINY, planted, write
 
@@ -189,18 +188,6 @@ def test_results_are_the_same_for_every_number_of_jobs(simulated, tmp_path, quic
     assert found[0] == found[1]
 
 
-@pytest.mark.parametrize(
-    "jobs, preset, memory, kept",
-    [(1, "paper", 64e9, "1"), (2, "quick", 16e9, "4096"), (2, "quick", 8e9, "1024")]
-    + [(None, "paper", 64e9, None)],
-)
-def test_kernels_are_kept_only_where_they_pay(monkeypatch, jobs, preset, memory, kept):
-    monkeypatch.setattr(os, "environ", {})
-    monkeypatch.setattr(workers, "_memory_bytes", lambda: memory)
-    workers.Workers(jobs, [PRESETS[preset]], devices.choose("cpu"))
-    assert {os.environ.get(name) for name in workers.KERNEL_CACHES} == {kept}
-
-
 def test_workers_do_not_run_the_calling_script_again(simulated, tmp_path, quick):
     arguments = [str(x) for x in sweep(simulated, tmp_path, quick, "--jobs=2")]
     lines = ["import study.cli", "print('once', flush=True)", f"study.cli.main({arguments})"]
@@ -250,7 +237,7 @@ def test_float32_on_a_gpu_is_not_tf32(monkeypatch, precision, allowed):
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", not allowed)
-    devices.choose("cuda", precision)
+    machine.choose("cuda", precision)
     assert torch.backends.cudnn.allow_tf32 == allowed
 
 

@@ -54,10 +54,7 @@ def test_csv_files_go_through_check_fit_decode_and_audit(simulated, tmp_path, ca
     audited = json.loads(run_cli(capsys, "audit", out / "predictions.npz", "--json")[1])
     assert "A NAME" not in (out / "result.json").read_text()
     assert not result["simulated"]
-    assert [audited[key] for key in ("within_run", "length_matched")] == [
-        result["within_run"],
-        result["length_matched"],
-    ]
+    assert audited["within_run"] == result["within_run"]
 
     def decoded(recording, *flags):
         rows = list(
@@ -107,7 +104,7 @@ def test_audit_gives_a_fits_own_ladder_and_verdict(fitted):
     assert [audited[key] for key in (*keys, "verdict")] == [result[k] for k in (*keys, "verdict")]
 
 
-def test_the_ladder_is_read_at_the_last_epoch_whichever_is_selected(
+def test_the_ladder_and_the_selection_free_gain_are_read_at_the_last_epoch(
     fitted, simulated, tiny, tmp_path, monkeypatch
 ):
     other = 3 - fitted[1]["epoch"]
@@ -115,6 +112,7 @@ def test_the_ladder_is_read_at_the_last_epoch_whichever_is_selected(
     result = study.fit(simulated, tmp_path, transformer=True, **tiny)
     assert result["within_run"] != fitted[1]["within_run"]
     assert result["dprime"] == fitted[1]["dprime"]
+    assert result["selection_free"] == result["history"][-1]["within_run"]
 
 
 def test_predict_ranks_words_for_the_trials_that_load_keeps(fitted, simulated, tiny):

@@ -8,14 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import eval as metrics
-import silentread
-import study
+from study.bench import madeup
+from study.bench.madeup import Text, ladder_of
+from study.data.shown import Shown
 from study.evidence import ladder
-from study.evidence.ladder import RUNGS
-from study.evidence.verdict import verdict
-from study.tests import madeup
-from study.tests.helpers import PASSAGES, prose
-from study.tests.madeup import Text, ladder_of
+from study.evidence.ladder import RUNGS, verdict
+from study.tests.helpers import prose
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +35,7 @@ def test_every_rung_equals_a_loop_over_all_pairs_of_least_squares_residuals(corp
     got = ladder.ladder(pred, target, words, run)
     block = np.arange(340) % 170 // 20 + 100 * run
     blocks = block[:, None] == np.unique(block)
-    nuisances = ladder.nuisances(target, words, run, np.ones(340, bool))
+    nuisances = ladder.nuisances(Shown.of(words, run), target, 1, metrics.phrases(words, run))
     columns = [np.c_[blocks, nuisances.regressors[:, : len(x)]] for x in nuisances.inverses]
     for key, x in zip(RUNGS, [run[:, None] == [0, 1], blocks, *columns], strict=True):
         p, t = (y - x @ np.linalg.lstsq(x.astype(float), y, 1e-5)[0] for y in (pred, target))
@@ -114,22 +112,13 @@ def test_an_excluded_word_is_still_a_neighbour(corpus, offset, later_words):
     assert told["dprime_beyond_length"] < told["dprime"] / 10
 
 
-def test_previous_puts_dropped_words_back_as_neighbours(corpus):
-    rng = np.random.default_rng(0)
-    words, target, run, _ = madeup.many_runs(corpus, rng)
-    before = np.roll(words, 1)
-    pred = np.outer(np.log(np.char.str_len(before)), rng.normal(size=16))
-    rows = [x[1::2] for x in (madeup.with_noise(pred, rng), target + pred, words, run)]
-    assert study.audit(*rows)["verdict"] == "word"
-    assert study.audit(*rows, previous=before[1::2])["verdict"] == "context"
-
-
 def test_pooling_folds_doubles_the_variance(corpus):
     rng = np.random.default_rng(0)
     text = madeup.many_runs(corpus, rng)
-    (terms,) = ladder.ladder_terms(madeup.noise(text, rng), text.target, text.words, text.run)
-    whole = ladder.summary(terms)
-    pooled = ladder.summary(ladder.pool([terms.of(text.run < 5), terms.of(text.run >= 5)]))
+    shown = Shown.of(text.words, text.run)
+    terms = ladder.terms(madeup.noise(text, rng)[:, None], text.target, shown)
+    (whole,) = ladder.summaries(terms)
+    (pooled,) = ladder.summaries(ladder.pool([terms.of(text.run < 5), terms.of(text.run >= 5)]))
     assert pooled["dprime"] == pytest.approx(whole["dprime"])
     half = whole["dprime_high"] - whole["dprime"]
     assert pooled["dprime_high"] - pooled["dprime"] == pytest.approx(math.sqrt(2) * half)
@@ -142,10 +131,8 @@ def test_the_papers_gain_allows_for_people_who_read_the_same_text(corpus):
         rng = np.random.default_rng(seed)
         text = madeup.excerpt(corpus, 1, 150, rng).read_by(8)
         pred = madeup.with_noise(np.tile(rng.normal(size=(150, 16)), (8, 1)), rng, 0.3)
-        by_run = metrics.score_by_run(pred, text.target, text.words, text.run, group=text.group)
-        above += metrics.selection_free([by_run])["selection_free_low"] > 0
         above += metrics.score(pred, *text[1::-1], text.run, group=text.group)["within_run_low"] > 0
-    assert above / 80 < 0.1
+    assert above / 40 < 0.1
 
 
 def rungs(*values, prefix=""):
@@ -159,30 +146,16 @@ def rungs(*values, prefix=""):
 @pytest.mark.parametrize(
     "scores, expected",
     [
-        (rungs(1, 1, 1, 0.3, 0), "word"),
-        (rungs(1, 1, 1, 0.06, 0.06), "length"),  # above zero, but not above 5% of the rung before
-        (rungs(1, 0, 1, 1, 1), "context"),  # a rung needs all above it
-        (rungs(1, 1, math.nan, math.nan, math.nan), "context"),
-        (rungs(0, 1, 1, 1, 1) | {"overall_low": 1, "context_tracking_low": 1}, "passage"),
-        (rungs(0, 1, 1, 1, 1) | {"overall_low": 1, "context_tracking_low": -1}, "nothing"),
-        (rungs(1, 1, 1, 1, 1) | rungs(1, 1, 1, 1, 1, prefix="own_"), "word"),
-        (rungs(1, 1, 1, 1, 1) | rungs(1, 1, 1, 0, 0, prefix="own_"), "length"),
-        (rungs(1, 1, 1, 1, 1) | rungs(0, 0, 0, 0, 0, prefix="own_"), "context"),
+        (rungs(1, 1, 1, 0.3), "word"),
+        (rungs(1, 1, 1, 0.06), "length"),  # above zero, but not above 5% of the rung before
+        (rungs(1, 0, 1, 1), "context"),  # a rung needs all above it
+        (rungs(1, 1, math.nan, math.nan), "context"),
+        (rungs(0, 1, 1, 1) | {"overall_low": 1, "context_tracking_low": 1}, "passage"),
+        (rungs(0, 1, 1, 1) | {"overall_low": 1, "context_tracking_low": -1}, "nothing"),
+        (rungs(1, 1, 1, 1) | rungs(1, 1, 1, 1, prefix="own_"), "word"),
+        (rungs(1, 1, 1, 1) | rungs(1, 1, 1, 0, prefix="own_"), "length"),
+        (rungs(1, 1, 1, 1) | rungs(0, 0, 0, 0, prefix="own_"), "context"),
     ],
 )
 def test_the_verdict_is_the_lowest_rung_of_an_unbroken_chain(scores, expected):
     assert verdict(scores) == expected
-
-
-def test_the_split_links_copies_that_each_lost_30_percent_of_their_rows():
-    rng = np.random.default_rng(0)
-    copies = [[word for word in text if rng.random() > 0.3] for text in PASSAGES[:50] * 2]
-    labels = silentread.linked_texts(copies)
-    assert labels[:50] == labels[50:]
-    assert len(set(labels)) == len(set(silentread.linked_texts(PASSAGES[:50])))
-
-
-def test_the_split_does_not_link_shuffles_of_a_small_vocabulary():
-    rng = np.random.default_rng(0)
-    lists = [[f"w{k}" for k in rng.integers(20, size=300)] for _ in range(20)]
-    assert len(set(silentread.linked_texts(lists))) == 20

@@ -12,15 +12,18 @@ import numpy as np
 import pytest
 
 from study import cli
-from study.decoders.results import read_result
+from study.decoders.results import Result
 from study.tests.helpers import (
     FORMAT_1,
+    FORMAT_2,
     PASSAGES,
     ROOT,
     SMOL,
     examples,
 )
 from test_silentread import export, noise, write
+
+MANUALS = [ROOT / "docs/porting.md", FORMAT_2 / "porting.md"]  # and the last release's
 
 
 def run_alone(code, folder, files):
@@ -32,7 +35,7 @@ def run_alone(code, folder, files):
     return subprocess.check_output([sys.executable, "-c", code], cwd=folder, text=True).strip()
 
 
-@pytest.mark.parametrize("manual", [ROOT / "docs/porting.md", FORMAT_1 / "porting.md"])
+@pytest.mark.parametrize("manual", [*MANUALS, FORMAT_1 / "porting.md"])
 @pytest.mark.parametrize(
     "name, expected",
     [
@@ -50,7 +53,8 @@ def test_each_method_file_runs_its_example_alone(tmp_path, llama, manual, name, 
     assert run_alone(code, tmp_path, [name]) == expected
 
 
-def test_the_method_files_alone_go_from_csv_files_to_gains_and_probes(tmp_path, llama):
+@pytest.mark.parametrize("manual", MANUALS)
+def test_the_method_files_alone_go_from_csv_files_to_gains_and_probes(manual, tmp_path, llama):
     for r, words in enumerate(PASSAGES[:10]):  # simulated: the EEG holds each word's length
         eeg = noise(150 * 102, r)
         eeg[:9, 150:-150] += np.repeat([8 * np.log(len(word) / 4) for word in words[:100]], 150)
@@ -59,7 +63,7 @@ def test_the_method_files_alone_go_from_csv_files_to_gains_and_probes(tmp_path, 
         write(tmp_path / f"data/{r}.txt", words[:100])
     shutil.copytree(llama, tmp_path / SMOL)
     files = ["dsi24", "llama_embed", "silentread", "eval"]
-    printed = run_alone(examples("porting.md")[0], tmp_path, files)
+    printed = run_alone(examples(manual)[0], tmp_path, files)
     gains = {name: float(value) for name, value in re.findall(r"(\w+): (\S+) pp", printed)}
     assert list(gains) == [
         "within_run",
@@ -71,9 +75,10 @@ def test_the_method_files_alone_go_from_csv_files_to_gains_and_probes(tmp_path, 
     assert gains["current_trial"] > abs(gains["position_only"])
 
 
-def test_the_ladder_runs_its_example_with_eval_alone(tmp_path):
+@pytest.mark.parametrize("manual", MANUALS)
+def test_the_ladder_runs_its_example_with_eval_alone(manual, tmp_path):
     shutil.copy(ROOT / "study/evidence/ladder.py", tmp_path)
-    code = next(x for x in examples("porting.md") if "import ladder" in x)
+    code = next(x for x in examples(manual) if "import ladder" in x)
     assert run_alone(code, tmp_path, ["eval"]) == "dprime True\ndprime_beyond_length False"
 
 
@@ -85,38 +90,32 @@ def test_every_link_in_the_manual_leads_to_a_file_and_a_heading():
             assert anchor in ["", *(heading.replace(" ", "-") for heading in headings)], page
 
 
-def test_the_example_of_the_python_interface(tmp_path, simulated, llama, monkeypatch, capsys):
+@pytest.mark.parametrize("manual", MANUALS)
+def test_the_example_of_the_python_interface(
+    manual, tmp_path, simulated, llama, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     shutil.copytree(llama, SMOL)
     shutil.copytree(simulated, "my-data")
-    exec(next(x for x in examples("porting.md") if "import study" in x), {})
+    exec(next(x for x in examples(manual) if "import study" in x), {})
     runs, verdict, best, same = capsys.readouterr().out.splitlines()
     assert runs == "10 runs"
-    assert verdict == read_result(Path("my-fit/result.json")).verdict
+    assert verdict == Result.read(Path("my-fit/result.json")).scores["verdict"]
     assert len(best.split()) == 10
     assert same == "True"
 
 
-def test_imports_change_no_setting_and_help_imports_nothing_heavy():
-    state = """(dict(os.environ), torch.get_num_threads(), torch.get_default_dtype(),
-        torch.is_grad_enabled(), torch.get_float32_matmul_precision(), torch.initial_seed(),
-        signal.getsignal(2))"""
-    code = f"""import os, signal, sys, study.cli
-study.cli.parser_for("").format_help()
-print("numpy" in sys.modules)
-import torch
-before = {state}
-import dsi24, eval, llama_embed, silentread
-print(before == {state})"""
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [
-        "False",
-        "True",
-    ]
-    for name in cli.COMMANDS:
-        assert all(
-            action.help for action in cli.parser_for(name)._actions[1].choices[name]._actions
-        )
+def test_help_imports_nothing_heavy():
+    code = "import sys, study.cli; study.cli.parser_for('').format_help(); print(*sys.modules)"
+    assert "numpy" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+
+@pytest.mark.parametrize("name", cli.COMMANDS)
+def test_every_command_has_its_help(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([name, "--help"])
+    assert f"silentread {name}" in capsys.readouterr().out
 
 
 def test_every_name_in_the_map_exists():
@@ -149,3 +148,8 @@ def test_a_wing_imports_only_the_wings_above_it(wing):
 
 def test_the_method_files_tests_import_nothing_from_study():
     assert not [name for name in imported(ROOT / "test_silentread.py") if name.startswith("study")]
+
+
+def test_the_benchmarks_import_no_tests():
+    names = set().union(*map(imported, (ROOT / "study/bench").glob("*.py")))
+    assert not [name for name in names if name.startswith(("test_", "study.tests"))]

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 import dsi24
 from study import text as messages
-from study.data import events, markers, signals
+from study.bench import beats
+from study.data import markers, onsets, signals
 from study.data.words import Words
 from study.tests.labfiles import (
     NAMES,
@@ -37,7 +38,7 @@ TRUTH = samples(ONSET_S).tolist()
 
 def line_of(x):
     """The (sample, code) of each marker on a line."""
-    found = events.read_line("line", x, RATE).markers
+    found = markers.read_line("line", x, RATE).markers
     return list(zip(samples(found.time_s).tolist(), map(int, found.code), strict=True))
 
 
@@ -120,11 +121,11 @@ def test_a_floating_input_does_not_hide_the_annotations(tmp_path, kind):
     assert onsets_of(tmp_path) == TRUTH
 
 
-def test_an_input_that_flickers_now_and_then_does_not_hide_the_annotations(tmp_path):
+def test_the_annotations_can_be_named_beside_an_input_that_flickers(tmp_path):
     flickers_s = np.random.default_rng(1).uniform(0, 35, 70)
     recorded(tmp_path, pulses(LENGTH, flickers_s, 8), notes(ONSET_S, "word"))
     write_words(tmp_path / "a.tsv", 40, shown_at=ONSET_S + 9)
-    assert onsets_of(tmp_path) == TRUTH
+    assert onsets_of(tmp_path, event="word") == TRUTH
 
 
 def inverted(start, end):
@@ -214,7 +215,34 @@ def test_a_key_press_where_a_words_marker_is_missing_is_not_that_word(tmp_path):
     presses_s = np.r_[ONSET_S[3:40:6] + 0.4, ONSET_S[20] + 0.015]
     recorded(tmp_path, pulses(LENGTH, np.delete(ONSET_S, 20)) + pulses(LENGTH, presses_s, 64))
     write_words(tmp_path / "a.tsv", 40, shown_at=ONSET_S + 9)
-    assert onsets_of(tmp_path) == np.delete(TRUTH, 20).tolist()
+    with pytest.raises(ValueError, match='"64" × 8.*--event'):
+        load(tmp_path)
+    assert onsets_of(tmp_path, event="1") == np.delete(TRUTH, 20).tolist()
+
+
+@pytest.mark.parametrize("time", ["onset", "shown_at"])
+@pytest.mark.parametrize(
+    "codes", [1 + (np.arange(40) % 9 == 4), 1 + np.arange(40) % 5], ids=["2", "5"]
+)
+def test_with_times_the_words_may_have_several_codes_unnamed(tmp_path, time, codes):
+    recorded(tmp_path, pulses(LENGTH, ONSET_S, codes) + pulses(LENGTH, ONSET_S[::9] - 0.3, 99))
+    write_words(tmp_path / "a.tsv", 40, **{time: ONSET_S})
+    assert onsets_of(tmp_path) == TRUTH
+
+
+def test_markers_that_the_table_lists_as_other_events_leave_no_doubt(tmp_path):
+    with_fixations(tmp_path)
+    rows = sorted([*zip(ONSET_S, text(40), strict=True), *((at - 0.3, "n/a") for at in ONSET_S)])
+    write_table(
+        tmp_path / "a.tsv", dict(zip(("onset", "word"), zip(*rows, strict=True), strict=True))
+    )
+    assert onsets_of(tmp_path) == TRUTH
+
+
+def test_where_other_codes_keep_the_words_beat_no_word_lands_wrong():
+    outcomes = [beats.outcome(seed) for seed in range(150)]
+    assert "wrong" not in outcomes
+    assert outcomes.count("right") > 15
 
 
 REGULAR_S = rhythm(40, jitter_s=0)
@@ -255,7 +283,7 @@ def test_bare_annotations_are_words_even_bad_and_edge(tmp_path):
 def test_bare_annotations_serve_as_the_markers_of_a_words_file(tmp_path):
     recorded(tmp_path, annotations=notes(ONSET_S, SPELLED))
     write(tmp_path / "a.txt", SPELLED)
-    assert onsets_of(tmp_path) == TRUTH
+    assert onsets_of(tmp_path, event="all") == TRUTH
 
 
 @pytest.mark.parametrize("mark", ["BAD_blink", "BAD", "bad"])
@@ -299,12 +327,12 @@ MISSED_S = np.delete(PAPER_S, 40)
 )
 def test_with_only_words_a_missed_or_spare_pulse_is_refused_with_its_place(pulse_s, cause):
     with pytest.raises(ValueError, match=cause):
-        markers.by_count(np.sort(pulse_s), text(300))
+        onsets.by_count(np.sort(pulse_s), text(300))
 
 
 @pytest.mark.parametrize("count", [101, 300])
 def test_the_papers_breaks_are_no_fault(count):
-    np.testing.assert_array_equal(markers.by_count(PAPER_S[:count], text(count)), PAPER_S[:count])
+    np.testing.assert_array_equal(onsets.by_count(PAPER_S[:count], text(count)), PAPER_S[:count])
 
 
 SENTENCES = "She saw it was extraordinary and then left.".split() * 8
@@ -313,7 +341,7 @@ SENTENCES_S = np.cumsum([0.3 + 0.3 * (word in ("She", "and")) for word in SENTEN
 
 @pytest.mark.parametrize("count", [16, 64])
 def test_pauses_after_sentences_and_long_words_are_no_fault(count):
-    found_s = markers.by_count(SENTENCES_S[:count], SENTENCES[:count])
+    found_s = onsets.by_count(SENTENCES_S[:count], SENTENCES[:count])
     np.testing.assert_array_equal(found_s, SENTENCES_S[:count])
 
 
@@ -321,7 +349,7 @@ def test_pauses_that_come_a_word_after_each_full_stop_show_a_shift():
     words = "She saw it and then left.".split() * 10
     onset_s = np.cumsum([0.3 + 1.2 * (word == "She") for word in words])
     with pytest.raises(ValueError, match="out of step"):
-        markers.by_count(np.r_[onset_s[0] - 0.3, onset_s[:-1]], words)
+        onsets.by_count(np.r_[onset_s[0] - 0.3, onset_s[:-1]], words)
 
 
 # With an onset column
@@ -334,9 +362,9 @@ WORD = np.arange(120)
 def placed(marks, words, event=()):
     """The onsets for `words`, in a recording with the `marks`, as {code: times}."""
     codes = [code for code, time_s in marks.items() for _ in time_s]
-    annotations = events.Markers.of(np.concatenate(list(marks.values())), codes)
+    annotations = markers.Markers.of(np.concatenate(list(marks.values())), codes)
     signal = signals.Signal(RATE, {}, [], np.zeros(130 * RATE, bool), annotations=annotations)
-    return markers.onsets_s(signal, words, event)
+    return onsets.onsets_s(signal, words, event)
 
 
 def with_onsets(onset_s):
@@ -361,7 +389,7 @@ CONTRADICTIONS = {
 @pytest.mark.parametrize("true_s", [LONG_S, STEADY_S], ids=["jittered", "regular"])
 @pytest.mark.parametrize("others", [{}, {"press": LONG_S[::7] + 0.41}], ids=["alone", "presses"])
 def test_onsets_that_contradict_the_markers_are_refused(kind, true_s, others):
-    with pytest.raises(ValueError, match="contradicts.*--time-column onset.*--event none"):
+    with pytest.raises(ValueError, match="--time-column onset.*--event none"):
         placed({"word": true_s, **others}, with_onsets(CONTRADICTIONS[kind](true_s)))
 
 
@@ -380,17 +408,15 @@ def sentences(seed=0):
 def test_onsets_that_slip_by_whole_words_in_steady_sentences_are_refused(words_off, start):
     marks = sentences()
     onset_s = marks["word"] + 0.3 * words_off * (WORD >= start)
-    with pytest.raises(ValueError, match="contradicts"):
+    with pytest.raises(ValueError, match="--event"):
         placed(marks, with_onsets(np.sort(onset_s)))
 
 
-@pytest.mark.parametrize("one_code", [False, True])
-def test_steady_sentences_with_missed_markers_keep_their_onsets(one_code):
+def test_steady_sentences_with_missed_markers_keep_their_onsets():
     marks = sentences()
     onset_s = marks["word"]
     marks["word"] = onset_s[WORD % 13 > 0]
-    marks = {"1": np.concatenate(list(marks.values()))} if one_code else marks
-    np.testing.assert_array_equal(placed(marks, with_onsets(onset_s)), onset_s)
+    np.testing.assert_array_equal(placed(marks, with_onsets(onset_s), ["word"]), onset_s)
 
 
 def test_steady_sentences_are_matched_by_time_despite_their_fixations():
@@ -401,7 +427,7 @@ def test_steady_sentences_are_matched_by_time_despite_their_fixations():
 
 def test_a_jump_shows_where_every_word_has_its_own_code():
     marks = {str(i): [at] for i, at in enumerate(LONG_S)}
-    with pytest.raises(ValueError, match="contradicts"):
+    with pytest.raises(ValueError, match="--event"):
         placed(marks, with_onsets(LONG_S + 0.33 * (WORD > 70)))
 
 
@@ -411,24 +437,26 @@ def test_the_onsets_of_another_run_are_refused():
 
 
 REACTION_S = np.random.default_rng(0).normal(0.45, 0.1, 120)
-BYSTANDERS = {
-    "a start and an end": lambda t: {"start": [1], "end": [125]},
-    "the first word of each sentence": lambda t: {"first": t[::8]},
-    "a fixation before each sentence": lambda t: {"fixation": t[::8] - 0.3},
-    "a key press after every word": lambda t: {"press": t + REACTION_S},
-    "a clock's ticks": lambda t: {"sync": np.arange(0.1, 129, 2)},
-    "a flickering input": lambda t: {"8": np.random.default_rng(0).uniform(0, 129, 900)},
-    "a cable that fell out": lambda t: {"word": t[:30], "press": t + REACTION_S},
-    "fixations, with words missed": lambda t: {"word": t[WORD % 9 > 0], "fixation": t - 0.3},
-    "fixations of the words' code": lambda t: {"1": np.r_[np.delete(t, 50), t - 0.3]},
-    "a few late frames": lambda t: {"word": t + 0.033 * (WORD % 15 == 7)},
+BYSTANDERS = {  # the markers, and the --event that they need
+    "a start and an end": (lambda t: {"start": [1], "end": [125]}, []),
+    "the first word of each sentence": (lambda t: {"first": t[::8]}, []),
+    "a fixation before each sentence": (lambda t: {"fixation": t[::8] - 0.3}, []),
+    "a few late frames": (lambda t: {"word": t + 0.033 * (WORD % 15 == 7)}, []),
+    "practice trials": (lambda t: {"word": np.r_[t[1:], t[-1] + 9 + np.arange(9)]}, []),
+    "a key press after every word": (lambda t: {"press": t + REACTION_S}, ["none"]),
+    "a cable that fell out": (lambda t: {"word": t[:30], "press": t + REACTION_S}, ["word"]),
+    "fixations, with words missed": (
+        lambda t: {"word": t[WORD % 9 > 0], "fixation": t - 0.3},
+        ["word"],
+    ),
 }
 
 
 @pytest.mark.parametrize("kind", BYSTANDERS)
 @pytest.mark.parametrize("true_s", [LONG_S, STEADY_S], ids=["jittered", "regular"])
 def test_right_onsets_stand_beside_other_markers(kind, true_s):
-    np.testing.assert_array_equal(placed(BYSTANDERS[kind](true_s), with_onsets(true_s)), true_s)
+    marks, event = BYSTANDERS[kind]
+    np.testing.assert_array_equal(placed(marks(true_s), with_onsets(true_s), event), true_s)
 
 
 def test_onsets_must_fall_on_the_markers_that_are_named_as_words():
@@ -477,25 +505,19 @@ def test_a_log_and_its_recording_label_every_remaining_word(tmp_path, libdsi, he
 
 
 @pytest.mark.parametrize(
-    "line, shown_at, cause",
+    "heard_s, shown_at, first",
     [
-        (pulses(LENGTH, ONSET_S[::2]), ONSET_S, "the amplifier missed them"),
-        (pulses(LENGTH, ONSET_S), np.r_[ONSET_S, 50 + ONSET_S[:8]], "ended early"),
-        (pulses(LENGTH, ONSET_S), [*ONSET_S[:30], *[""] * 10], "their time is empty"),
-        (
-            pulses(LENGTH, ONSET_S[:34], width=20) + pulses(LENGTH, ONSET_S[34:], width=1),
-            ONSET_S,
-            "short enough to be glitches",
-        ),
-        (pulses(LENGTH, ONSET_S, 1 + (np.arange(40) % 4 == 1)), ONSET_S, '"2" × 10 fall on them'),
+        (ONSET_S[::2], ONSET_S, 2),
+        (ONSET_S, np.r_[ONSET_S, 50 + ONSET_S[:8]], 41),
+        (ONSET_S, [*ONSET_S[:30], *[""] * 10], 31),
     ],
-    ids=["missed", "cut short", "not logged", "glitches", "another code"],
+    ids=["missed", "cut short", "not logged"],
 )
-def test_many_words_without_a_pulse_are_explained(tmp_path, capsys, line, shown_at, cause):
-    recorded(tmp_path, line)
+def test_many_words_without_a_marker_get_a_warning(tmp_path, capsys, heard_s, shown_at, first):
+    recorded(tmp_path, pulses(LENGTH, heard_s))
     write_table(tmp_path / "a.tsv", {"word": text(len(shown_at)), "shown_at": shown_at})
     load(tmp_path, event="1")
-    assert cause in capsys.readouterr().err
+    assert f"have no marker, from word {first} on" in capsys.readouterr().err
 
 
 # Any run at all
@@ -561,7 +583,7 @@ def runs(draw, clean):
 def test_a_word_is_on_its_own_sample_or_the_run_is_refused(run):
     signal, words, truth, event = run
     try:
-        onset_s = markers.onsets_s(signal, words, event)
+        onset_s = onsets.onsets_s(signal, words, event)
     except ValueError as error:
         assert messages.is_refusal(error)
         return
@@ -573,5 +595,7 @@ def test_a_word_is_on_its_own_sample_or_the_run_is_refused(run):
 @given(runs(clean=True))
 def test_a_clean_run_is_never_refused(run):
     signal, words, truth, event = run
-    onset_s = markers.onsets_s(signal, words, event)
+    if words.shown_at is None and len(set(signal.markers.code)) > 1:
+        event = ["all"]
+    onset_s = onsets.onsets_s(signal, words, event)
     np.testing.assert_allclose(onset_s * signal.rate, truth, atol=1e-6)

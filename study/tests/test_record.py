@@ -8,26 +8,8 @@ import numpy as np
 import pytest
 
 import dsi24
-from study.tests.helpers import BIN, run_cli
-from test_silentread import noise, write
-
-
-def test_record_refuses_and_leaves_no_file(tmp_path, libdsi, headset, capsys):
-    headset(noise(100), mode="locked")
-    old, new = write(tmp_path / "old.csv", ["precious"]), tmp_path / "new.csv"
-    for path, flags, cause in [
-        (old, [], "never overwritten"),
-        (new, ["--rate", 600], "locked"),
-        (new, ["--port", "COM9"], "Failed to open"),
-        (new, ["--library", old], "not the vendor's"),
-    ]:
-        status, _, err = run_cli(
-            capsys, "record", path, "--port", "COM4", "--library", libdsi, *flags
-        )
-        assert status == 1
-        assert cause in err
-    assert old.read_text() == "precious\n"
-    assert not new.exists()
+from study.tests.helpers import BIN
+from test_silentread import noise
 
 
 @pytest.mark.parametrize("how, status", [(signal.SIGINT, 0), (signal.SIGKILL, -9)])

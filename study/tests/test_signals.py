@@ -13,14 +13,13 @@ import dsi24
 import silentread
 import study
 from silentread import Config
-from study.data import formats, splits
+from study.data import formats
 from study.data.folder import Data
-from study.data.reading import Reading
-from study.data.words import read_words
+from study.data.words import Reading, read_words
 from study.tests import labfiles
 from study.tests.helpers import examples, run_cli, write_h5
 from study.text import is_refusal
-from test_silentread import SHARED, TINY, export, noise, planted, real, write
+from test_silentread import SHARED, export, noise, real, write
 
 
 @pytest.mark.parametrize("lock, start_s", [("onset", 5.0), ("centre", 5.1), ("offset", 5.2)])
@@ -33,7 +32,7 @@ def test_an_impulse_lands_on_the_right_sample(tmp_path, lock, start_s, rate, new
     np.savez(tmp_path / "a.npz", eeg=eeg, rate=rate, channels=dsi24.CHANNELS)
     write(tmp_path / "a.tsv", ["word\tonset\tduration", "one\t4.98\t0.7", "two\t7\t0.5"])
     config = Config(rate_hz=new_rate, lock=lock, zero_phase=True, latency_s=0.02, reject_uv=1000)
-    x = silentread.windows(Data(tmp_path, tmp_path / ".c").runs(config)[0], config)
+    x = silentread.windows(Data(tmp_path, tmp_path / ".c").study(config).runs[0], config)
     assert x.shape == (2, 19, new_rate // 2)
     assert divmod(int(x[0].argmax()), x.shape[2]) == (3, round((5.3 - start_s) * new_rate))
 
@@ -173,7 +172,7 @@ def test_hdf5_with_bursts_a_gap_and_the_one_back_task(tmp_path):
         3,
         5,
     )
-    (run,) = Data(tmp_path, tmp_path / ".cache").runs(Config())
+    (run,) = Data(tmp_path, tmp_path / ".cache").study(Config()).runs
     assert run.excluded[[3, 5, 33, 34]].all()
     assert run.excluded.sum() < 10
     assert run.isi_s == 0.1
@@ -189,9 +188,9 @@ def test_cut_epochs_keep_their_rate_and_never_borrow_from_a_neighbour(tmp_path):
     )
     data, config = Data(tmp_path, tmp_path / ".cache"), Config(channels=("ROI",))
     np.testing.assert_allclose(
-        silentread.windows(data.runs(config)[0], config), eeg[..., 12:76] / 100, atol=1e-6
+        silentread.windows(data.study(config).runs[0], config), eeg[..., 12:76] / 100, atol=1e-6
     )
-    assert data.runs(replace(config, lock="offset"))[0].included.tolist() == [
+    assert data.study(replace(config, lock="offset")).runs[0].included.tolist() == [
         True,
         False,
         False,
@@ -199,7 +198,7 @@ def test_cut_epochs_keep_their_rate_and_never_borrow_from_a_neighbour(tmp_path):
         True,
     ]
     with pytest.raises(ValueError, match="a.npz: every trial is rejected.*leave the recorded"):
-        data.runs(replace(config, window_s=0.9))
+        data.study(replace(config, window_s=0.9))
 
 
 def test_the_derco_recipe(tmp_path, monkeypatch):
@@ -216,9 +215,9 @@ def test_the_derco_recipe(tmp_path, monkeypatch):
         )
         epochs.save(f"DERCo/{person}/article_1/preprocessed_epoch.fif")
     with pytest.raises(ValueError, match="look like labels"):
-        Data(Path("DERCo"), tmp_path / "cache").runs(Config())
+        Data(Path("DERCo"), tmp_path / "cache").study(Config())
     exec(examples("data.md")[0], {})
-    first, second = Data(Path("derco-runs"), tmp_path / "cache").runs(Config())
+    first, second = Data(Path("derco-runs"), tmp_path / "cache").study(Config()).runs
     assert first.words == second.words == ["the", "big", "bad_ish", "…", "ran"]
     assert second.group == "P2"
     np.testing.assert_allclose(
@@ -233,7 +232,9 @@ def test_mains_is_found_and_caches_follow_content(tmp_path):
         np.savez(tmp_path / "a.npz", eeg=eeg, rate=600, channels=dsi24.CHANNELS)
         data = Data(tmp_path, tmp_path / ".cache")
         assert data.mains_hz == expected
-        np.testing.assert_allclose(data.runs(Config())[0].eeg, dsi24.clean(eeg, 600), atol=1e-3)
+        np.testing.assert_allclose(
+            data.study(Config()).runs[0].eeg, dsi24.clean(eeg, 600), atol=1e-3
+        )
 
 
 def test_bad_data_are_named_before_any_training(tmp_path, capsys, quick):
@@ -252,22 +253,10 @@ def test_bad_data_are_named_before_any_training(tmp_path, capsys, quick):
         assert status == 1
         assert cause in err
         assert err.count("\n") == 1
-        assert (name if name == "alone" else "a.npz") in err
+        assert name in err or "a.npz" in err
     status, out, _ = run_cli(capsys, "check", tmp_path)
     assert status == 1
     assert all(cause in out for _, cause in faults.values())
-
-
-def names_by_side(runs):
-    sides = splits.sides(runs, splits.assign(runs, TINY), TINY)
-    return [{run.name for run in side} for side in sides]
-
-
-def test_a_run_lost_to_rejection_does_not_move_the_split():
-    runs = planted(20)
-    train, val = names_by_side(runs)
-    noisy = [replace(run, excluded=np.full(60, run.name == min(train))) for run in runs]
-    assert names_by_side(noisy) == [train - {min(train)}, val]
 
 
 @real

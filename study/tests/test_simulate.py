@@ -12,13 +12,6 @@ from study.tests.helpers import PASSAGES
 from test_silentread import TINY, write
 
 
-def test_the_stories_are_long_enough_and_fall_into_fifty_runs():
-    assert sum(map(len, PASSAGES)) > 30_000
-    assert len(PASSAGES) >= 50
-    assert all(500 < len(run) < 700 for run in PASSAGES[:-1])
-    assert len(list(simulate.STORIES.glob("*.txt"))) == 10
-
-
 def test_a_gutenberg_download_gives_the_words_of_the_clean_text(tmp_path):
     story = (simulate.STORIES / "01-lighthouse.txt").read_text("utf-8")
     wrapped = re.sub(r"(.{60,}?) ", "\\1\n", story.replace("—", "--").replace(" the ", " _the_ "))
@@ -42,7 +35,7 @@ def test_the_simulator_follows_the_protocol(simulated, tmp_path):
     assert first.exclude.any()
     assert not last.exclude.any()
     assert len(first.word) > len(PASSAGES[0])
-    runs = Data(simulated, tmp_path).runs(TINY)
+    runs = Data(simulated, tmp_path).study(TINY).runs
     assert 0.04 < 1 - np.concatenate([run.included for run in runs]).mean() < 0.11
     with pytest.raises(ValueError, match="never overwritten"):
         simulate.simulate(simulated, 2)

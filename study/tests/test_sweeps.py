@@ -10,7 +10,7 @@ import time
 import pandas as pd
 
 from silentread import Config
-from study.decoders import devices, sweeps
+from study.decoders import machine, sweep
 from study.decoders.results import find_results
 from study.tests.helpers import (
     BIN,
@@ -20,11 +20,11 @@ from test_silentread import write
 
 
 def test_the_grids_are_the_papers_and_can_be_narrowed():
-    grids = [sweeps.grid(n, Config(), {}) for n in (1, 2, 3)]
+    grids = [sweep.grid(n, Config(), {}) for n in (1, 2, 3)]
     assert [len(grid) for grid in grids] == [576, 20, 192]
     assert all(Config() in g for g in grids)
-    assert len(sweeps.grid(1, Config(), {"lock": ["onset", "centre"], "layer": [0]})) == 192
-    arm = sweeps.grid(2, Config(), {"layer": [20], "seed": [0, 1]})
+    assert len(sweep.grid(1, Config(), {"lock": ["onset", "centre"], "layer": [0]})) == 192
+    arm = sweep.grid(2, Config(), {"layer": [20], "seed": [0, 1]})
     assert len(arm) == 20
     assert all(config.transformer for config in arm)
 
@@ -37,7 +37,7 @@ def test_every_launcher_deals_each_fit_to_one_worker(monkeypatch):
             monkeypatch.setenv(name, str(value))
         monkeypatch.setenv("RANK", str(rank))
         monkeypatch.setenv("WORLD_SIZE", "2")
-        shares.append(devices.share())
+        shares.append(machine.share())
     assert shares == [(worker, 6) for worker in range(6)]
 
 
@@ -45,10 +45,10 @@ def test_a_sweep_goes_on_past_a_failure_and_reuses_only_what_matches(
     simulated, tmp_path, capsys, quick
 ):
     data, out = shutil.copytree(simulated, tmp_path / "data"), tmp_path / "out"
-    sweep = ["sweep", 2, data, "--out", out, *quick, "--layer=0", "--train-fraction=0.2"]
-    assert "in the cache" in run_cli(capsys, *sweep, "--prepare")[1]
+    flags = ["sweep", 2, data, "--out", out, *quick, "--layer=0", "--train-fraction=0.2"]
+    assert "in the cache" in run_cli(capsys, *flags, "--prepare")[1]
     assert not out.exists()
-    status, printed, err = run_cli(capsys, *sweep, "--isi-s=0.5", "--isi-s=both")
+    status, printed, err = run_cli(capsys, *flags, "--isi-s=0.5", "--isi-s=both")
     assert status == 1
     assert "no ISI of 0.5" in err
     assert printed.count("fitted") == 1
@@ -56,13 +56,13 @@ def test_a_sweep_goes_on_past_a_failure_and_reuses_only_what_matches(
     assert pd.read_csv(out / "results.csv")[["train_fraction", "simulated"]].values.tolist() == [
         [0.2, True]
     ]
-    assert "1 fits, 0 to do" in run_cli(capsys, *sweep, "--dry-run")[1]
-    assert "1 to do: about" in run_cli(capsys, *sweep, "--dry-run", "--channels=O1,O2")[1]
+    assert "1 fits, 0 to do" in run_cli(capsys, *flags, "--dry-run")[1]
+    assert "1 to do: about" in run_cli(capsys, *flags, "--dry-run", "--channels=O1,O2")[1]
     assert (
-        "2 to do" in run_cli(capsys, *sweep, "--dry-run", "--seed=20240101", "--seed=20240102")[1]
+        "2 to do" in run_cli(capsys, *flags, "--dry-run", "--seed=20240101", "--seed=20240102")[1]
     )
     write(data / "run-0001.tsv", [(data / "run-0001.tsv").read_text().replace("the\t", "a\t")])
-    assert "1 to do" in run_cli(capsys, *sweep, "--dry-run")[1]
+    assert "1 to do" in run_cli(capsys, *flags, "--dry-run")[1]
 
 
 def test_two_torchrun_workers_killed_midway_finish_every_fit_once(simulated, tmp_path, quick):
@@ -101,9 +101,9 @@ def test_two_torchrun_workers_killed_midway_finish_every_fit_once(simulated, tmp
 
 
 def test_keep_models_leaves_a_finished_sweep_as_it_is(simulated, tmp_path, capsys, quick):
-    sweep = ["sweep", 2, simulated, "--out", tmp_path, *quick, "--layer=0", "--train-fraction=0.2"]
-    run_cli(capsys, *sweep)
+    flags = ["sweep", 2, simulated, "--out", tmp_path, *quick, "--layer=0", "--train-fraction=0.2"]
+    run_cli(capsys, *flags)
     (path,) = tmp_path.glob("*/*/result.json")
     before = path.read_bytes()
-    assert "No model was kept for 1 finished fit" in run_cli(capsys, *sweep, "--keep-models")[1]
+    assert "No model was kept for 1 finished fit" in run_cli(capsys, *flags, "--keep-models")[1]
     assert path.read_bytes() == before

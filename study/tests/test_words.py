@@ -5,8 +5,7 @@ import csv
 import pytest
 
 from study.data import tables
-from study.data.reading import Reading
-from study.data.words import read_words
+from study.data.words import Reading, read_words
 from study.tests.labfiles import (
     brain,
     load,

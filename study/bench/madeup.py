@@ -1,34 +1,39 @@
 """Made-up decoders whose knowledge is known, for the tests and the benchmark of the ladder."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
 import eval as metrics
-from study.evidence import ladder, verdict
+from eval import Array
+from study.evidence import ladder
 
 
 class Text(NamedTuple):
     """Natural text with a target for each word."""
 
-    words: np.ndarray
-    target: np.ndarray
-    run: np.ndarray
-    group: np.ndarray | None = None
+    words: Array
+    target: Array
+    run: Array
+    group: Array | None = None
 
-    def read_by(self, people):
+    def read_by(self, people: int) -> Text:
         """Everyone reads this text, as one run."""
         person = np.arange(people).repeat(len(self.words))
         return Text(np.tile(self.words, people), np.tile(self.target, (people, 1)), person, person)
 
 
-def excerpt(text, runs, length, rng):
+def excerpt(text: Text, runs: int, length: int, rng: Generator) -> Text:
     start = rng.integers(len(text.words) - runs * length)
     rows = slice(start, start + runs * length)
     return Text(text.words[rows], text.target[rows], np.arange(runs * length) // length)
 
 
-def regress(known, text, rng, noise=1.0):
+def regress(known: list[Array], text: Text, rng: Generator, noise: float = 1.0) -> Array:
     """The best linear guess at the targets from noisy `known`, learned on these very words.
 
     That flatters a look-alike: it also learns their accidents.
@@ -40,22 +45,22 @@ def regress(known, text, rng, noise=1.0):
     return (x + noise * rng.normal(size=x.shape)) @ weights
 
 
-def with_noise(pred, rng, noise=1.0):
+def with_noise(pred: Array, rng: Generator, noise: float = 1.0) -> Array:
     return pred + noise * pred.std() * rng.normal(size=pred.shape)
 
 
-def lengths(text):
+def lengths(text: Text) -> Array:
     return np.char.str_len(text.words)
 
 
-def place_in_sentence(text):
+def place_in_sentence(text: Text) -> Array:
     place = np.zeros(len(text.words), int)
     for i in range(1, len(place)):
         place[i] = 0 if metrics.ends_sentence(text.words[i - 1]) else place[i - 1] + 1
     return place
 
 
-def time_course(text, rng):
+def time_course(text: Text, rng: Generator) -> Array:
     """Everyone's EEG follows the clock alike, and a decoder has learned the text from it."""
     first = text.target[text.run == 0]
     kernel = np.hanning(61) / np.hanning(61).sum()
@@ -63,40 +68,41 @@ def time_course(text, rng):
     return with_noise(np.tile(smooth, (text.run.max() + 1, 1)), rng)
 
 
-def saved_four_times(text, rng):
+def saved_four_times(text: Text, rng: Generator) -> Array:
     return np.tile(rng.normal(size=(len(text.words) // 4, text.target.shape[1])), (4, 1))
 
 
-def mixed_lengths(text, rng):
+def mixed_lengths(text: Text, rng: Generator) -> Array:
     """As a network's output: a unit vector from the word's length and the next word's."""
     own = np.log(lengths(text))
     pred = regress([own, own**2, np.roll(own, -1), np.roll(own, 1)], text, rng, 0.5)
     return pred / np.linalg.norm(pred, axis=1, keepdims=True)
 
 
-def many_runs(text, rng):
+def many_runs(text: Text, rng: Generator) -> Text:
     return excerpt(text, 10, 560, rng)
 
 
-def one_run(text, rng):
+def one_run(text: Text, rng: Generator) -> Text:
     return excerpt(text, 1, 560, rng)
 
 
-def shared_text(text, rng):
+def shared_text(text: Text, rng: Generator) -> Text:
     return excerpt(text, 1, 560, rng).read_by(12)
 
 
-def four_copies(text, rng):
+def four_copies(text: Text, rng: Generator) -> Text:
     part = excerpt(text, 3, 560, rng)
     run = np.arange(4 * len(part.words)) // 560
     return Text(np.tile(part.words, 4), np.tile(part.target, (4, 1)), run)
 
 
-def noise(text, rng):
+def noise(text: Text, rng: Generator) -> Array:
     return rng.normal(size=text.target.shape)
 
 
-LOOK_ALIKES = {  # what the predictions know: the design, and the predictions
+# By what the predictions know: the design, and the predictions
+LOOK_ALIKES: dict[str, tuple[Callable, Callable]] = {
     "the previous word": (many_runs, lambda t, rng: with_noise(np.roll(t.target, 1, 0), rng)),
     "the next word": (many_runs, lambda t, rng: with_noise(np.roll(t.target, -1, 0), rng)),
     "the place in the sentence": (
@@ -125,12 +131,12 @@ LOOK_ALIKES = {  # what the predictions know: the design, and the predictions
 }
 
 
-def ladder_of(pred, text):
+def ladder_of(pred: Array, text: Text) -> dict[str, float]:
     return ladder.ladder(pred, text.target, text.words, text.run, text.group)
 
 
-def verdict_on(name, text, seed):
+def verdict_on(name: str, text: Text, seed: int) -> str:
     design, predict = LOOK_ALIKES[name]
     rng = np.random.default_rng(seed)
     part = design(text, rng)
-    return verdict.verdict(ladder_of(predict(part, rng), part))
+    return ladder.verdict(ladder_of(predict(part, rng), part))

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import torch
 
+from study.text import Refusal
+
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
@@ -36,7 +38,7 @@ def _variable(name: str, default: int) -> int:
 def choose(device: str | None = None, precision: str = "auto") -> Machine:
     """CUDA when present (one GPU to a worker), and bfloat16 where the hardware has it."""
     if precision not in ("auto", *DTYPES):
-        raise ValueError(f"precision is {precision!r}; choose auto, float32 or bfloat16")
+        raise Refusal(f"precision is {precision!r}; choose auto, float32 or bfloat16")
     gpus = torch.cuda.device_count()
     if device in (None, "cuda") and torch.cuda.is_available():
         local_rank = _variable("LOCAL_RANK", _variable("SLURM_LOCALID", 0))
@@ -55,7 +57,7 @@ def choose(device: str | None = None, precision: str = "auto") -> Machine:
             torch.backends.cuda.matmul.allow_tf32 = False
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        raise ValueError(f"there is no device {device}: torch sees the cpu and {gpus} GPUs")
+        raise Refusal(f"there is no device {device}: torch sees the cpu and {gpus} GPUs")
     fastest = torch.bfloat16 if has_bfloat16 else torch.float32
     return Machine(torch.device(device), DTYPES.get(precision, fastest), precision)
 
@@ -74,7 +76,7 @@ def share() -> tuple[int, int]:
         _variable("SLURM_ARRAY_TASK_STEP", 1),
     )
     if len(tasks) != _variable("SLURM_ARRAY_TASK_COUNT", 1):
-        raise ValueError("the Slurm array has gaps; use an unbroken range such as --array=0-7")
+        raise Refusal("the Slurm array has gaps; use an unbroken range such as --array=0-7")
     task = tasks.index(_variable("SLURM_ARRAY_TASK_ID", 0))
     return task * ranks + rank, len(tasks) * ranks
 
