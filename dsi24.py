@@ -50,7 +50,7 @@ def _detrend(x: Array) -> Array:
     return x - (x.mean() + slope * t)
 
 
-def _filters(rate_hz: float, mains_hz: float) -> list[Array]:
+def _filters(rate_hz: float, mains_hz: float, low_hz: float) -> list[Array]:
     """§2.4: the band-stop, then the band-pass. Choice: an edge past half the rate is left out."""
 
     def butterworth(kind: str, edges_hz: float | tuple[float, float]) -> Array:
@@ -61,9 +61,9 @@ def _filters(rate_hz: float, mains_hz: float) -> list[Array]:
     if mains_hz + NOTCH_HZ < nyquist_hz:
         filters.append(butterworth("bandstop", (mains_hz - NOTCH_HZ, mains_hz + NOTCH_HZ)))
     if HIGH_HZ < nyquist_hz:
-        filters.append(butterworth("bandpass", (LOW_HZ, HIGH_HZ)))
+        filters.append(butterworth("bandpass", (low_hz, HIGH_HZ)))
     else:
-        filters.append(butterworth("highpass", LOW_HZ))
+        filters.append(butterworth("highpass", low_hz))
     return filters
 
 
@@ -74,21 +74,23 @@ def _filter_both_ways(sos: Array, x: Array, rate_hz: float) -> Array:
     return sosfiltfilt(sos, x, padlen=min(ringing, len(x) - 1))
 
 
-def clean(eeg: Array, rate: float, mains_hz: float = 50, zero_phase: bool = False) -> Array:
+def clean(
+    eeg: Array, rate: float, mains_hz: float = 50, zero_phase: bool = False, low_hz: float = LOW_HZ
+) -> Array:
     """§2.4: linear detrend, band-stop at mains ± 1 Hz, band-pass 1 to 80 Hz, on (C, S).
 
     `rate` is in Hz. Choice: the filters are causal, because zero phase carries the next word's
-    response back into a window.
+    response back into a window. At 1 Hz they move a slow peak, unlike at a `low_hz` of 0.1.
     """
-    if not 2 * LOW_HZ < rate < math.inf:
-        raise Refusal(f"cannot filter at {rate} Hz: the rate must be above {2 * LOW_HZ} Hz")
+    if not 2 * low_hz < rate < math.inf:
+        raise Refusal(f"cannot filter at {rate} Hz: the rate must be above {2 * low_hz} Hz")
     if not mains_hz > NOTCH_HZ:
         raise Refusal(f"cannot stop mains at {mains_hz} Hz: it must be above {NOTCH_HZ} Hz")
     out = np.array(eeg, np.float64, order="C")
     if out.ndim == 0 or out.shape[-1] == 0:
         raise Refusal("the signal holds no samples")
 
-    filters = _filters(rate, mains_hz)
+    filters = _filters(rate, mains_hz, low_hz)
     for channel in out.reshape(-1, out.shape[-1]):  # one at a time stays in the processor's cache
         x = _detrend(channel)
         if zero_phase:

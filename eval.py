@@ -497,33 +497,38 @@ class Estimate(NamedTuple):
         return {name: value, f"{name}_low": value - half, f"{name}_high": value + half}
 
 
-def interval(x: Array, cluster: Array, text: Array, inflation: Any = 1) -> list[Estimate]:
+def interval(
+    x: Array, cluster: Array, text: Array, inflation: Any = 1, person: Array | None = None
+) -> list[Estimate]:
     """The mean of each row of x (rows, N), where trials of one cluster or text may be alike.
 
     The variance is clustered both ways, is never below that of either way alone, and is multiplied
-    by `inflation`.
+    by `inflation`. With each trial's `person` it is taken about each person's own mean, so that
+    the interval is about these people and no others.
     """
     scored = ~np.isnan(x[0])
     cluster = codes(cluster[scored])
     text = codes(text[scored])
     both = codes(cluster * len(text) + text)
-    freedom = min(cluster.max(initial=0), text.max(initial=0))
+    person = np.zeros_like(cluster) if person is None else codes(person[scored])
+    people = person.max(initial=0) + 1
+    freedom = min(cluster.max(initial=0) + 1 - people, text.max(initial=0))
 
-    def variance(deviation: Array, label: Array) -> float:
+    def variance(deviation: Array, label: Array, means: int = 1) -> float:
         totals = np.bincount(label, weights=deviation)
-        return len(totals) / (len(totals) - 1) * (totals**2).sum() / len(deviation) ** 2
+        return len(totals) / (len(totals) - means) * (totals**2).sum() / len(deviation) ** 2
 
     estimates = []
     for row, factor in zip(x, np.broadcast_to(inflation, len(x)), strict=True):
-        value = mean(row)
         error = math.nan
         if freedom > 0:
-            deviation = row[scored] - value
-            by_cluster = variance(deviation, cluster)
+            own_mean = np.bincount(person, weights=row[scored]) / np.bincount(person)
+            deviation = row[scored] - own_mean[person]
+            by_cluster = variance(deviation, cluster, people)
             by_text = variance(deviation, text)
             both_ways = by_cluster + by_text - variance(deviation, both)
             error = math.sqrt(factor * max(both_ways, by_cluster, by_text))
-        estimates.append(Estimate(value, error, freedom))
+        estimates.append(Estimate(mean(row), error, freedom))
     return estimates
 
 

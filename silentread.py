@@ -55,6 +55,7 @@ class Config:
     # The signal. Whoever makes a Run applies these: this file neither filters nor embeds.
     rate_hz: float = _setting(600.0, "§2.3 rate that the model sees", within=(16, 20_000))
     mains_hz: float = _setting(50.0, "§2.4 centre of the band-stop filter", within=(10, 400))
+    high_pass_hz: float = _setting(1.0, "§2.4 low edge of the band-pass", within=(0.01, 30))
     zero_phase: bool = _setting(False, "§2.4 filter in both directions, not causally")
     latency_s: float = _setting(0.0, "delay from a trigger to its word on screen", within=(-1, 1))
     reference: str = _setting("auto", "channels split by commas, or average; auto: A1,A2 if there")

@@ -6,10 +6,11 @@ import argparse
 import csv
 import os
 import platform
+import re
 import signal
 import sys
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,6 +46,7 @@ def add_reading_flags(parser: Parser) -> None:
         "them; repeat it for several, or give all, or none to trust an onset column alone",
     )
     add("--item-column", metavar="NAME", help="what must stay on one side of the split")
+    add("--beyond", action="append", metavar="COLUMN", help="a column to take away too; repeatable")
     add("--word-prefix", metavar="TEXT", help="take the words from annotations that start so")
     add("--cache", type=Path, help="where caches go (default: your cache folder)")
 
@@ -89,7 +91,7 @@ def fold_or_all(value: str) -> int | str:
 def add_setting_flags(
     parser: Parser,
     is_wanted: Callable[[str], bool],
-    presets: Sequence[str] = ("paper", "quick"),
+    presets: Sequence[object] = (),
     levels: bool = False,
 ) -> None:
     """A flag for each wanted field of Config. With `levels`, each flag collects a list."""
@@ -98,10 +100,11 @@ def add_setting_flags(
     from study.decoders.results import in_words
 
     add = parser.add_argument_group("settings").add_argument
-    if len(presets) > 1:
+    if not presets:
+        presets = list(PRESETS.values())
         add(
             "--preset",
-            choices=presets,
+            choices=PRESETS,
             help="the paper's model with Llama-3.1-8B (the default on your data), or a narrow one "
             "with SmolLM2-135M (the default on the simulator)",
         )
@@ -112,7 +115,7 @@ def add_setting_flags(
         if not is_wanted(name):
             continue
         flag = name.replace("_", "-")
-        defaults = dict.fromkeys(in_words(getattr(PRESETS[preset], name)) for preset in presets)
+        defaults = dict.fromkeys(in_words(getattr(preset, name)) for preset in presets)
         default = (
             "50, or 60 if the data hum there" if name == "mains_hz" else "; quick: ".join(defaults)
         )
@@ -179,13 +182,15 @@ def check(data: Path, **options: Any) -> int:
 
 
 def analyse_flags(parser: Parser) -> None:
-    from study.decoders.crossval import SETTINGS
+    from study.decoders.crossval import HIGH_PASS_HZ, SETTINGS
+    from study.decoders.jobs import PRESETS
 
     parser.add_argument("data", type=Path, help="a data folder")
     parser.add_argument("--out", type=Path, required=True, help="a new folder for the answer")
     add_jobs_flag(parser)
     add_reading_flags(parser)
-    add_setting_flags(parser, SETTINGS.__contains__, presets=["quick"])
+    defaults = replace(PRESETS["quick"], high_pass_hz=HIGH_PASS_HZ)
+    add_setting_flags(parser, SETTINGS.__contains__, [defaults])
 
 
 def analyse(data: Path, out: Path, **options: Any) -> None:
@@ -354,6 +359,12 @@ def parser_for(chosen: str) -> Parser:
     return parser
 
 
+def flags_of(chosen: str) -> list[str]:
+    parser = Parser()
+    COMMANDS[chosen].add_flags(parser)
+    return re.findall(r"--[\w-]+", parser.format_usage())
+
+
 def _run(argv: Sequence[str], owns_process: bool) -> int:
     interrupted = []
 
@@ -361,10 +372,11 @@ def _run(argv: Sequence[str], owns_process: bool) -> int:
         interrupted.append(True)  # a library that is being imported may raise something else
         raise KeyboardInterrupt
 
+    chosen = argv[0] if argv else ""
     try:
         if owns_process and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, on_ctrl_c)
-        options = vars(parser_for(argv[0] if argv else "").parse_args(argv))
+        options = vars(parser_for(chosen).parse_args(argv))
         if owns_process and options.get("jobs", 1) is None:
             options["jobs"] = 0  # as many as fit
         failures = COMMANDS[options.pop("command")].run(**options)
@@ -376,7 +388,7 @@ def _run(argv: Sequence[str], owns_process: bool) -> int:
         if interrupted or isinstance(error, KeyboardInterrupt):
             print("silentread: stopped; any finished work is kept", file=sys.stderr)
             return 130
-        line = text.one_line(error)
+        line = text.one_line(error, flags_of(chosen))
         if line is None:
             raise
         print(f"silentread: {line}", file=sys.stderr)

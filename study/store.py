@@ -178,7 +178,7 @@ def write_text(path: Path, text: str) -> None:
 
 def plain(value: Any) -> Any:
     """What strict JSON keeps of a value: tuples become lists, and NaN becomes None."""
-    return json.loads(json.dumps(value), parse_constant=lambda _: None)
+    return json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
 
 
 def to_json(value: Any) -> str:

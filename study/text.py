@@ -6,10 +6,17 @@ import errno
 import importlib
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+LESS_MEMORY = {
+    "--jobs": "fewer --jobs",
+    "--batch-runs": "fewer --batch-runs",
+    "--preset": "--preset quick",
+    "--window-s": "a shorter --window-s",
+    "--channels": "fewer --channels",
+}
 OUR_MODULES = ("dsi24", "llama_embed", "silentread", "eval", "study")
 
 
@@ -22,8 +29,11 @@ def is_refusal(error: BaseException) -> bool:
     return type(error).__module__.partition(".")[0] in OUR_MODULES
 
 
-def one_line(error: BaseException) -> str | None:
-    """What to tell the user about an error, or None if it is a fault of the code."""
+def one_line(error: BaseException, flags: Collection[str] = LESS_MEMORY) -> str | None:
+    """What to tell the user about an error, or None if it is a fault of the code.
+
+    `flags` are those that the command has.
+    """
     if is_refusal(error):
         return printable(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -36,7 +46,8 @@ def one_line(error: BaseException) -> str | None:
     )
     if isinstance(error, MemoryError | OSError) or torch_says_so:
         which = "the GPU's memory" if re.search("CUDA|CUBLAS|CUDNN", str(error)) else "memory"
-        return f"{which} ran out; lower --batch-runs or --jobs, or use --preset quick"
+        mends = [mend for flag, mend in LESS_MEMORY.items() if flag in flags]
+        return f"{which} ran out; try {', or '.join([*mends, 'a larger machine'])}"
     return None
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from study.bench import beats, controls, peers, scale
+from study.bench import beats, controls, designs, peers, scale
 from study.decoders import machine
 
 
@@ -23,7 +23,9 @@ def main() -> None:
         "false-alarms": partial(controls.false_alarms, args.text),
         "power": partial(controls.power, args.text),
         "ladder": partial(controls.cost, args.text),
-        "null-studies": scale.null_studies,
+        "designs": designs.design_alone,
+        "null-studies": designs.null_studies,
+        "montages": scale.montages,
         "analyse": scale.analyses,
         "markers": beats.outcomes,
         "fit": scale.paper_fit,

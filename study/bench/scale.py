@@ -1,4 +1,4 @@
-"""Time and memory at the paper's size, and whole studies of noise."""
+"""Time and memory at the paper's size, and with large montages."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -110,24 +109,21 @@ def analyses() -> str:
     return text.table(["analyse", "words", "s", "GB"], rows)
 
 
-def null_studies(count: int = 100) -> str:
-    """Small studies with no signal. Half have runs of their own text, and half shared sentences."""
-    words = _prose()
-    verdicts: Counter[tuple[str, str]] = Counter()
-    for seed in range(count):
-        rng = np.random.default_rng(seed)
-        if seed % 2:
-            texts = _in_own_orders(_sentences(40, rng), 4, rng)
-        else:
-            first = rng.integers(len(words) - 2400)
-            texts = np.reshape(words[first : first + 2400], (8, 300)).tolist()
-        with tempfile.TemporaryDirectory() as scratch:
-            write_noise(Path(scratch, "data"), texts, 4, 50, seed, people=bool(seed % 2))
-            options = {"channels": "all", "rate_hz": 50, "cache": Path(scratch, "cache")}
-            found = study.analyse(Path(scratch, "data"), Path(scratch, "out"), **options)
-        verdicts[found["held_out"], found["verdict"]] += 1
-    rows = [[*key, str(times)] for key, times in sorted(verdicts.items())]
-    return text.table(["split by", "verdict with no signal", "studies"], rows)
+def montages() -> str:
+    """The same 600 words, from an empty cache."""
+    texts = np.reshape(_prose()[:600], (6, 100)).tolist()
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        write_8b(Path(scratch), 0)
+        for channels, width in ((64, 576), (256, 576), (64, 4096)):
+            data = Path(scratch, f"{channels}-{width}")
+            write_noise(data, texts, channels, 200, 0, people=False)
+            flags = "--channels=all", f"--cache={data}-cache", f"--out={data}-out"
+            cost = _command(
+                "analyse", data, *flags, f"--llm={scratch if width > 576 else SMALL_LLM}"
+            )
+            rows.append([str(channels), str(width), f"{cost.seconds:.1f}", f"{cost.gb:.1f}"])
+    return text.table(["channels", "target width", "s", "GB"], rows)
 
 
 # Llama-3.1-8B's shape

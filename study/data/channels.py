@@ -89,6 +89,12 @@ def reference_channels(
     return good
 
 
+def reference_in_words(reference: str, names: Sequence[str]) -> str:
+    if reference == "average":
+        return "the average of the scalp"
+    return " and ".join(names) or "the recording's own reference"
+
+
 def _positions(names: Sequence[str], own: Mapping[str, Array]) -> Any:
     """An MNE montage: the file's own positions if it has most, or else the standard ones."""
     mne = extra("mne")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -13,9 +13,8 @@ import eval as metrics
 from silentread import Array, Config
 from study import text
 from study.data import channels, folder, onsets, pairs, prepare, splits
-from study.data.folder import Data, Part
+from study.data.folder import Data, Part, Study
 from study.data.pairs import Pair
-from study.data.shown import Study
 from study.data.signals import Signal
 from study.data.words import Reading, Words
 
@@ -64,12 +63,15 @@ def check_channels(found: Findings, signal: Signal, config: Config) -> None:
         config.reference, signal.sensors, signal.scalp, signal.bad
     )
     used = [name for name in config.channels if name in signal.sensors]
-    against = "their average" if reference and set(reference) >= set(used) - signal.bad else ""
-    against = against or " and ".join(reference) or "the recording's own reference"
     left_out = [name for name in signal.sensors if name not in (*used, *reference)]
-    found.facts["Channels used"] = f"{' '.join(used) or 'none'}, against {against}"
-    found.facts["Channels left out"] = " ".join(left_out)
-    found.cells["interpolated"] = " ".join(name for name in used if name in signal.bad) or "none"
+
+    def spelled(names: Iterable[str]) -> list[str]:
+        return [signal.spelling.get(name, name) for name in names]
+
+    against = channels.reference_in_words(config.reference, spelled(reference))
+    found.facts["Channels used"] = f"{' '.join(spelled(used)) or 'none'}, against {against}"
+    found.facts["Channels left out"] = " ".join(spelled(left_out))
+    found.cells["interpolated"] = " ".join(spelled(x for x in used if x in signal.bad)) or "none"
 
     by_fault: dict[str, list[str]] = {}
     for name in dict.fromkeys([*used, *reference]):
@@ -77,11 +79,11 @@ def check_channels(found: Findings, signal: Signal, config: Config) -> None:
         is_zero_reference = name == "Pz" and signal.is_dsi24 and not x.any()
         fault = None if name in signal.bad or is_zero_reference else sensor_fault(x, signal)
         if fault:
-            by_fault.setdefault(fault, []).append(name)
+            by_fault.setdefault(fault, []).extend(spelled([name]))
     found.cells["flat or railed"] = " ".join(sum(by_fault.values(), [])) or "none"
     for fault, names in by_fault.items():
         remedy = "leave it out with --channels"
-        if set(names) & set(reference):
+        if set(names) & set(spelled(reference)):
             remedy = "choose another --reference, since that is part of every channel"
         found.problems.append(
             f"{found.name}: {', '.join(names)} {fault}; mark it or the stretch bad "
@@ -131,7 +133,7 @@ def check_trials(found: Findings, data: Data, pair: Pair, signal: Signal, config
         )
     if words:
         runs = [replace(run, eeg=run.eeg[:, :0].copy(), lost=None) for run in part.runs]
-        found.part = part._replace(runs=runs)
+        found.part = part._replace(runs=runs, recording=replace(recording, eeg=runs[0].eeg))
 
 
 def inspect(data: Data, pair: Pair, config: Config, detect_mains: bool) -> Findings:

@@ -22,7 +22,7 @@ from study import store
 from study.data import channels, pairs, prepare, tables
 from study.data.pairs import Pair
 from study.data.prepare import Prepared
-from study.data.shown import Shown, Study, join
+from study.data.shown import Shown, join
 from study.data.words import Reading
 from study.text import Refusal, naming, printable
 
@@ -34,8 +34,7 @@ SAME_SIGNAL = 0.9999  # the correlation of two copies of a recording
 class Part(NamedTuple):
     """What one recording gives a study."""
 
-    name: str
-    person: str | None
+    recording: Prepared
     runs: list[Run]
     shown: Shown
     fingerprint: Array  # a few hundred samples of the chosen channels, at unit length
@@ -48,7 +47,31 @@ class Part(NamedTuple):
         x = recording.eeg[:, samples][rows].astype(float).ravel()
         fingerprint = x / (np.linalg.norm(x) or 1)
         shown = prepare.table(recording, runs)
-        return cls(recording.name, recording.reader, runs, shown, fingerprint)
+        return cls(recording, runs, shown, fingerprint)
+
+
+class Study(NamedTuple):
+    """A data folder. Run r of `runs` has the rows of `shown` whose `run` is r."""
+
+    runs: list[Run]
+    shown: Shown
+    parts: Sequence[Part] = ()  # the recordings, with the same runs in the same order
+
+    def runs_with(self, is_trial: Array) -> list[Run]:
+        """The runs that have any of these (L,) trials. Their other words are excluded."""
+        by_run = [is_trial[rows] for rows in metrics.rows_by_label(self.shown.run)]
+        pairs = zip(self.runs, by_run, strict=True)
+        return [replace(run, excluded=~own) for run, own in pairs if own.any()]
+
+    def is_new(self, in_train: Array, in_val: Array) -> Array:
+        """For each validation trial, whether no training trial has its core word."""
+        trained = {metrics.core(word) for word in self.shown.words[in_train].tolist()}
+        words = self.shown.words[in_val].tolist()
+        return np.array([metrics.core(word) not in trained for word in words], bool)
+
+    def spelled(self, names: Sequence[str]) -> list[str]:
+        """Channels as the first recording spells them."""
+        return [self.parts[0].recording.spelling.get(name, name) for name in names]
 
 
 def _with_groups(parts: Sequence[Part]) -> list[Run]:
@@ -61,7 +84,7 @@ def _with_groups(parts: Sequence[Part]) -> list[Run]:
     def key(label: str) -> str:
         return label.casefold().strip(".")
 
-    runs = [(part.person, run) for part in parts for run in part.runs]
+    runs = [(part.recording.reader, run) for part in parts for run in part.runs]
     members = {(key(run.group), key(person)) for person, run in runs if run.group and person}
     merges_people = len(members) > len(dict(members))
 
@@ -79,14 +102,15 @@ def assemble(parts: Sequence[Part]) -> Study:
     """Refuses a copy, which would count twice and could lie on both sides of the split."""
     first = parts[0]
     fingerprints = np.array([part.fingerprint for part in parts])
+    names = [part.recording.name for part in parts]
     for i, part in enumerate(parts):
         for twin in np.flatnonzero(fingerprints[:i] @ part.fingerprint > SAME_SIGNAL).tolist():
             raise Refusal(
-                f"{parts[twin].name} and {part.name} are identical recordings; remove one of them"
+                f"{names[twin]} and {names[i]} are identical recordings; remove one of them"
             )
         if part.runs[0].rate_hz != first.runs[0].rate_hz:
             raise Refusal(
-                f"{part.name} is at {part.runs[0].rate_hz:g} Hz and {first.name} at "
+                f"{names[i]} is at {part.runs[0].rate_hz:g} Hz and {names[0]} at "
                 f"{first.runs[0].rate_hz:g}; cut epochs keep their rate, so resample them to one"
             )
 
@@ -96,7 +120,7 @@ def assemble(parts: Sequence[Part]) -> Study:
     groups = [run.group for run in runs]
     group = np.zeros(len(runs), int) if None in groups else metrics.codes(groups)
     item = metrics.codes(shown.item) if shown.item.dtype.kind == "U" else shown.item
-    return Study(runs, replace(shown, run=run, group=group[run], item=item))
+    return Study(runs, replace(shown, run=run, group=group[run], item=item), parts)
 
 
 class Source(NamedTuple):
@@ -201,7 +225,8 @@ class Data:
 
     def filtered_path(self, source: Source, config: Config) -> Path:
         others = sorted(set(config.channels) - set(dsi24.CHANNELS))
-        settings = config.rate_hz, config.mains_hz, config.zero_phase, config.reference, others
+        filters = config.mains_hz, config.high_pass_hz, config.zero_phase
+        settings = config.rate_hz, filters, config.reference, others
         return self.cache / "signals" / f"{store.digest(source.digest, settings)}.safetensors"
 
     def prepared(self, source: Source, config: Config) -> Prepared:

@@ -192,7 +192,7 @@ def read_mne(path: Path) -> Signal:
     signal = from_arrays(
         (1e6 * x[..., rows, :]).astype(np.float32),
         float(data.info["sfreq"]),
-        [names[i] for i in rows],
+        [data.ch_names[i] for i in rows],
         getattr(data, "tmin", None),
         is_eeg=[kinds[i] == "eeg" for i in rows],
     )

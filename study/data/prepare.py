@@ -16,7 +16,7 @@ import silentread
 from silentread import Array, Config, Run
 from study import store
 from study.data import channels, onsets
-from study.data.shown import Shown
+from study.data.shown import NO_ITEM, Shown
 from study.data.signals import Signal
 from study.data.words import Reading, Words
 from study.text import Refusal
@@ -63,6 +63,9 @@ class Prepared:
     channels: list[str]
     eeg: Array  # (C, S) µV
     lost: Array  # (S,) bool
+    spelling: dict[str, str]  # each channel's label in the file
+    reference: list[str]  # the channels whose mean was subtracted
+    repaired: list[str]  # the bad ones, which were interpolated
     broken: dict[str, str]  # why a channel cannot be used; it is zero here
     spread_uv: Array  # (C,) standard deviation
     epoch_samples: int  # from one cut epoch to the next; 0 if continuous
@@ -75,8 +78,11 @@ class Prepared:
     words: list[str]  # (L,)
     groups: list[str] | None  # (L,)
     items: list[str] | None  # (L,)
+    beyond: list[list[str]]  # (columns, L)
+    dropped: Array  # (L,) as in `Words`
     exclude: Array  # (L,) bool, from the words file
-    onset_s: Array  # (L,) NaN where it is unknown, as in the next two
+    onset_s: Array  # (L,) NaN where it is unknown, as in the next three
+    clock_s: Array  # the same on any clock, for the intervals between words
     duration_s: Array
     isi_s: Array
 
@@ -111,10 +117,11 @@ def _resample_lost(lost: Array, rate: float, new_rate: float, new_length: int) -
     return lost_before[end] > lost_before[first]
 
 
-def _referenced(signal: Signal, names: list[str], reference: str) -> tuple[Array, dict[str, str]]:
+def _referenced(
+    signal: Signal, names: list[str], against: list[str]
+) -> tuple[Array, dict[str, str]]:
     """(C, S): the named channels, repaired and against the reference, and why some are broken."""
     sensors = signal.sensors
-    against = channels.reference_channels(reference, sensors, signal.scalp, signal.bad)
     has_nan = {name for name, x in sensors.items() if not np.isfinite(x).all()}
     for name in against:
         if name in has_nan:
@@ -145,31 +152,43 @@ def _referenced(signal: Signal, names: list[str], reference: str) -> tuple[Array
 
 def prepare(name: str, signal: Signal, words: Words, reading: Reading, config: Config) -> Prepared:
     """§2.4: place the words, filter and resample. Cut epochs count as filtered already."""
-    if reading.item_column and words.item is None:
-        raise Refusal(f"its words come from no table, so it has no {reading.item_column} column")
+    if words.is_word is None:
+        for column in filter(None, [reading.item_column, *reading.beyond]):
+            raise Refusal(f"its words come from no table, so it has no {column} column")
     onset_s = onsets.onsets_s(signal, words, reading.event)
     names = [name for name in signal.sensors if name in config.channels]
     names += [name for name in signal.scalp if name in dsi24.CHANNELS and name not in names]
     names.sort(key=[*dsi24.CHANNELS, *signal.sensors].index)
-    eeg, broken = _referenced(signal, names, config.reference)
+    against = channels.reference_channels(
+        config.reference, signal.sensors, signal.scalp, signal.bad
+    )
+    eeg, broken = _referenced(signal, names, against)
 
     rate_hz = signal.rate
     lost = signal.lost
     if names and not signal.epoch_samples:
         rate_hz = config.rate_hz
-        eeg = dsi24.clean(eeg, signal.rate, config.mains_hz, config.zero_phase)
+        eeg = dsi24.clean(eeg, signal.rate, config.mains_hz, config.zero_phase, config.high_pass_hz)
         eeg = dsi24.resample(eeg, signal.rate, rate_hz)
         lost = _resample_lost(lost, signal.rate, rate_hz, eeg.shape[1])
 
     def or_unknown(seconds: Array | None) -> Array:
         return np.full(len(onset_s), np.nan) if seconds is None else seconds
 
+    clock_s = words.shown_at  # a log has the time of a word whose marker was missed too
+    if clock_s is None:
+        clock_s = words.onset if signal.epoch_samples else onset_s
+    if signal.epoch_samples and words.are_markers:  # the times of epochs that lie end to end
+        clock_s = None
     return Prepared(
         name=name,
         rate_hz=rate_hz,
         channels=names,
         eeg=eeg.astype(np.float32),
         lost=lost,
+        spelling=signal.spelling,
+        reference=against,
+        repaired=sorted(signal.bad.intersection(names)),
         broken=broken,
         spread_uv=eeg[:, ::7].std(axis=1),
         epoch_samples=signal.epoch_samples,
@@ -182,8 +201,11 @@ def prepare(name: str, signal: Signal, words: Words, reading: Reading, config: C
         words=words.word,
         groups=words.group,
         items=words.item,
+        beyond=words.beyond or [],
+        dropped=np.nan_to_num(or_unknown(words.dropped)).astype(int),
         exclude=words.exclude,
         onset_s=onset_s,
+        clock_s=or_unknown(clock_s).copy(),
         duration_s=or_unknown(words.duration),
         isi_s=or_unknown(words.isi),
     )
@@ -324,9 +346,14 @@ def cut_runs(recording: Prepared, config: Config) -> list[Run]:
 
 def table(recording: Prepared, runs: list[Run]) -> Shown:
     """The recording's rows. Its sentences and pauses go on from one run to the next."""
-    columns = {"is_trial": np.concatenate([run.included for run in runs])}
-    if recording.items:
-        columns["item"] = np.array(recording.items)
-    if not recording.epoch_samples:
-        columns["onset"] = recording.onset_s
-    return Shown.of(np.array(recording.words), np.zeros(len(recording.words), int), **columns)
+    count = len(recording.words)
+    return Shown.of(
+        words=np.array(recording.words),
+        run=np.zeros(count, int),
+        item=np.array(recording.items) if recording.items else np.full(count, NO_ITEM),
+        onset=recording.clock_s,
+        is_trial=np.concatenate([run.included for run in runs]),
+        duration_s=recording.duration_s,
+        beyond=np.array(recording.beyond, str).reshape(-1, count).T,
+        dropped=recording.dropped,
+    )

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
 import eval as metrics
-from silentread import Array, Run
+from silentread import Array
 
-PAUSE = 1.5  # in usual intervals between words
+PAUSE = 2  # in usual intervals between words
 LONGEST_SENTENCE = 100  # words on average; with fewer full stops, the text has no punctuation
 NO_ITEM = -1
 
@@ -26,6 +25,10 @@ class Shown:
     item: Array  # a number for what must stay on one side of the split, or NO_ITEM
     onset: Array  # seconds, or NaN
     is_trial: Array
+    duration_s: Array  # on the screen, or NaN
+    beyond: Array  # (L, columns): the user's own, with --beyond
+    embedding: Array  # (L, some): leading components of the language model's states, or none
+    dropped: Array  # how many words --where has dropped between this one and the next
     interval_s: Array  # to the next word's onset, or NaN
     before_pause: Array
     ends_sentence: Array
@@ -54,6 +57,10 @@ class Shown:
             item=item,
             onset=onset,
             is_trial=np.ones(n, bool),
+            duration_s=np.full(n, np.nan),
+            beyond=np.zeros((n, 0)),
+            embedding=np.zeros((n, 0), np.float32),
+            dropped=np.zeros(n, int),
             interval_s=interval_s,
             before_pause=before_pause,
             ends_sentence=ends,
@@ -62,6 +69,11 @@ class Shown:
 
     def __getitem__(self, rows: Array) -> Shown:
         return Shown(**{name: column[rows] for name, column in vars(self).items()})
+
+    def hours(self, otherwise_s: float) -> float:
+        """The time that these words took, where one with no interval took `otherwise_s`."""
+        own_s = self.interval_s / (1 + self.dropped)
+        return float(np.nan_to_num(own_s, nan=otherwise_s).sum() / 3600)
 
     def marked(self, is_trial: Array) -> tuple[Shown, Array]:
         """With other trials, and without the runs that then have none; and which rows those are."""
@@ -72,16 +84,3 @@ class Shown:
 def join(tables: Sequence[Shown]) -> Shown:
     columns = [vars(table) for table in tables]
     return Shown(**{name: np.concatenate([own[name] for own in columns]) for name in columns[0]})
-
-
-class Study(NamedTuple):
-    """A data folder. Run r of `runs` has the rows of `shown` whose `run` is r."""
-
-    runs: list[Run]
-    shown: Shown
-
-    def runs_with(self, is_trial: Array) -> list[Run]:
-        """The runs that have any of these (L,) trials. Their other words are excluded."""
-        by_run = [is_trial[rows] for rows in metrics.rows_by_label(self.shown.run)]
-        pairs = zip(self.runs, by_run, strict=True)
-        return [replace(run, excluded=~own) for run, own in pairs if own.any()]

@@ -23,6 +23,7 @@ class Signal:
     sensors: dict[str, Array]  # (samples,) µV for each channel but the triggers, as recorded
     typed_eeg: list[str]  # the sensors that the file calls EEG, which may be all of them
     lost: Array  # (samples,) bool
+    spelling: dict[str, str] = field(default_factory=dict)  # each channel's label in the file
     bad: frozenset[str] = frozenset()  # channels that are marked so
     positions: dict[str, Array] = field(default_factory=dict)
     annotations: Markers = field(default_factory=Markers)  # for cut epochs, each one's time zero
@@ -107,7 +108,8 @@ def from_arrays(
     is_eeg: Sequence[bool] | None = None,
 ) -> Signal:
     """From µV as (channels, samples), or as (trials, channels, samples) from `tmin` on."""
-    names = [dsi24.site(str(label)) for label in labels]
+    labels = [str(label).strip() for label in labels]
+    names = [dsi24.site(label) for label in labels]
     if x.ndim not in (2, 3) or x.shape[-2] != len(names) or x.shape[-1] < 2 or not x.size:
         raise Refusal(f"eeg is {x.shape}, not ([trials,] {len(names)} channels, samples)")
     if not 16 <= rate <= 50_000:
@@ -142,6 +144,7 @@ def from_arrays(
         sensors=sensors,
         typed_eeg=[name for name in typed_eeg if name in sensors],
         lost=lost,
+        spelling=dict(zip(names, labels, strict=True)),
         annotations=zeros,
         epoch_samples=period,
         is_dsi24=against_pz or {"CM", "X1", "A1"} <= {name[:2] for name in names},

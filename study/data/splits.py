@@ -2,25 +2,30 @@
 
 The paper holds out whole runs. Where everyone reads the same sentences in another order, all runs
 share text. Then each run is on both sides, and on each the other side's sentences are excluded.
+A list with no sentences is cut into stretches. Nobody is held out unless that is asked for.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+import eval as metrics
 import silentread
 from silentread import FOLDS, Array, Config
-from study.data.shown import NO_ITEM, Shown, Study
+from study.data.folder import Study
+from study.data.shown import NO_ITEM, Shown
 from study.text import Refusal
+
+STRETCH_WORDS = 50  # or fewer, so that a run has ten stretches
 
 
 class Split(NamedTuple):
-    held_out: str  # "text" or "group" for whole runs, or else "item" or "sentence"
+    held_out: str  # "text" or "group" for whole runs, or else "item", "sentence" or "stretch"
     fold: Array  # (L,) from 1 to 5: the one in which each word validates
     shares_text: bool = False  # held-out groups read text that other groups did
 
@@ -37,8 +42,10 @@ def _dealt(labels: Sequence) -> Array:
     return fold
 
 
-def _is_even(fold: Array) -> bool:
-    return bool(np.bincount(fold).max() < len(fold) / 2)
+def _can_serve(fold: Array, shown: Shown) -> bool:
+    """Whether each fold has under half of the words, and none has all of a person's."""
+    folds_of_each = [len(set(fold[rows])) for rows in metrics.rows_by_label(shown.group)]
+    return bool(np.bincount(fold).max() < len(fold) / 2) and min(folds_of_each) > 1
 
 
 def _by_group(study: Study, config: Config) -> Split:
@@ -66,31 +73,32 @@ def _linked(shown: Shown, ends: Array) -> Array:
     return connected_components(links, directed=False)[1][label]
 
 
-def assign(study: Study, config: Config) -> Split:
-    """By group if asked, by item if there are items, and else by run if the text allows it."""
+def _ways(study: Study, config: Config) -> Iterator[tuple[str, Array]]:
+    """What could be held out, the best first, with each word's fold."""
     shown = study.shown
+    if shown.item[0] != NO_ITEM:
+        yield "item", _dealt(_linked(shown, shown.item != np.roll(shown.item, -1)).tolist())
+        return
+    yield "text", _dealt(silentread.split_labels(study.runs, config))[shown.run]
+    yield "sentence", _dealt(_linked(shown, shown.ends_sentence).tolist())
+    lengths = np.bincount(shown.run)
+    length = int(np.clip(np.median(lengths) // 10, 1, STRETCH_WORDS))
+    starts = np.concatenate([np.arange(count) % length == 0 for count in lengths])
+    yield "stretch", _dealt(_linked(shown, np.roll(starts, -1)).tolist())
+
+
+def assign(study: Study, config: Config) -> Split:
     if config.hold_out == "group":
         return _by_group(study, config)
-    if shown.item[0] != NO_ITEM:
-        held_out = "item"
-        ends = shown.item != np.roll(shown.item, -1)
-    else:
-        fold = _dealt(silentread.split_labels(study.runs, config))[shown.run]
-        if _is_even(fold):
-            return Split("text", fold)
-        held_out = "sentence"
-        ends = shown.ends_sentence
-
-    labels = _linked(shown, ends).tolist()
-    fold = _dealt(labels)
-    if fold.max() < FOLDS or not _is_even(fold):
-        raise Refusal(
-            f"cannot split: {len(study.runs)} runs share their text or are too few, and their "
-            f"{held_out}s make {len(set(labels))} sets with no text in common; name with "
-            "--item-column a column that labels the same text alike for everyone, or give "
-            "--hold-out group"
-        )
-    return Split(held_out, fold)
+    for held_out, fold in _ways(study, config):
+        enough_folds = held_out == "text" or fold.max() == FOLDS
+        if enough_folds and _can_serve(fold, study.shown):
+            return Split(held_out, fold)
+    raise Refusal(
+        f"cannot split: {len(study.runs)} runs have too few parts with no text or item in common "
+        "to give five folds that share each person; name with --item-column a column that labels "
+        "the same text alike for everyone, or give --hold-out group"
+    )
 
 
 def sides(study: Study, split: Split, config: Config) -> tuple[Array, Array]:

@@ -61,6 +61,10 @@ class Table:
     header: list[str]
     rows: list[list[str]]  # a row may be shorter than the header
 
+    @property
+    def listed(self) -> str:
+        return ", ".join(filter(None, self.header))
+
     def has(self, name: str) -> bool:
         return column_name(name) in map(column_name, self.header)
 

@@ -48,6 +48,7 @@ class Reading:
     event: tuple[str, ...] = ()  # the codes of the words' markers, or "all" or "none"
     item_column: str | None = None  # what must stay on one side of the split
     word_prefix: str | None = None  # the words are the annotations that start with it
+    beyond: tuple[str, ...] = ()  # columns for the ladder to take away too
     markers_suffice: bool = False  # for `decode --words`: a recording needs no words of its own
 
 
@@ -63,6 +64,8 @@ class Words:
     isi: Array | None = None
     group: list[str] | None = None
     item: list[str] | None = None
+    beyond: list[list[str]] | None = None  # the cells of each such column
+    dropped: Array | None = None  # how many words --where drops between each one and the next
     person: str | None = None
     unusable: dict[str, str] = field(default_factory=dict)  # column: why, should it be needed
     is_word: Array | None = None  # for each row of the table, since a blank one may have an epoch
@@ -205,6 +208,16 @@ def _items(table: Table, column: str | None) -> list[str] | None:
     return [re.sub(r"^0*(\d+)([.,]0+)?$", r"\1", cell) for cell in cells]
 
 
+def _beyond(table: Table, name: str) -> list[str]:
+    """Numbers in one spelling, or else labels in one case. A blank cell is empty."""
+    if not table.has(name):
+        raise Refusal(f"no column is named {name}, which --beyond asks for; it has {table.listed}")
+    cells = ["" if cell.lower() in BLANK else cell.casefold() for cell in table.column(name)]
+    with suppress(Refusal):
+        cells = [cell and str(x) for cell, x in zip(cells, table.numbers(name), strict=True)]
+    return cells
+
+
 def _person(table: Table) -> str | None:
     """The one name in a log's Subject or participant column."""
     for place, name in enumerate(table.header):
@@ -227,13 +240,13 @@ def from_table(table: Table, reading: Reading) -> Words:
     for flag, name in (("word", reading.word_column), ("time", reading.time_column)):
         if name and not table.has(table.time_column(name)):
             raise Refusal(
-                f"no column is named {name}; name one of {', '.join(table.header[:30])} with "
-                f"--{flag}-column"
+                f"no column is named {name}; name one of {table.listed} with --{flag}-column"
             )
     is_word = _passes_where(table, reading.where)
     picked = is_word & _has_event(table, reading)
     is_word = picked.copy() if picked.any() else is_word
     is_word[is_word] = _is_word(table.keep(is_word), reading)
+    words_above = _is_word(table, reading).cumsum()[is_word]
     others = table.keep(~is_word)
     table = table.keep(is_word)
     words = ["" if cell in NO_WORD else cell for cell in table.column(reading.word_column)]
@@ -267,6 +280,8 @@ def from_table(table: Table, reading: Reading) -> Words:
         isi=if_usable(_interval, "isi"),
         group=if_usable(_groups, "group"),
         item=_items(table, reading.item_column),
+        beyond=[_beyond(table, name) for name in reading.beyond],
+        dropped=(np.diff(words_above, append=0) - 1).clip(0),
         person=_person(table),
         unusable=unusable,
         is_word=is_word,

@@ -6,10 +6,11 @@ Shapes: L words, N trials, C channels, R components.
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,14 +22,14 @@ import eval as metrics
 import silentread
 from silentread import Array, Config, Run
 from study import store
-from study.data import splits
-from study.data.shown import Study
+from study.data import channels, splits
+from study.data.folder import Study
 from study.decoders import linear, models
 from study.decoders.jobs import Job, later_words, make_job
 from study.decoders.results import ANALYSIS, MODEL, PREDICTIONS, Analysis
 from study.decoders.workers import Workers
 from study.evidence import audit, ladder, predictions
-from study.evidence.audit import Scores, judged
+from study.evidence.audit import Scores, judged, judged_together
 from study.evidence.ladder import Terms
 from study.evidence.predictions import Predictions
 from study.text import Refusal, naming
@@ -36,8 +37,9 @@ from study.text import Refusal, naming
 BEFORE_BINS = 10  # the time course starts this many bins before the window: 0.2 s
 SLICE_BINS = 2  # in one of its points: 40 ms
 SHARES = (1 / 8, 1 / 4, 1 / 2, 1)  # of each run, from its start, for the learning curve
+HIGH_PASS_HZ = 0.1  # the paper's causal 1 Hz filter makes a slow response's undershoot its peak
 SETTINGS = (  # the fields of Config that act on an analysis
-    *("rate_hz", "mains_hz", "zero_phase", "latency_s", "reference"),
+    *("rate_hz", "mains_hz", "high_pass_hz", "zero_phase", "latency_s", "reference"),
     *("channels", "lock", "window_s", "baseline", "reject_uv"),
     *("llm", "layer", "hold_out"),
 )
@@ -97,30 +99,17 @@ class Parts:
         return preds
 
 
-def _hours(study: Study, config: Config) -> float:
-    """From each run's first trial to the end of its last. Cut epochs count with their length."""
-    runs = study.runs_with(study.shown.is_trial)
-    samples = sum(np.ptp(run.onsets[run.included]) for run in runs)
-    return float(samples / config.rate_hz + len(runs) * config.window_s) / 3600
+class Found(NamedTuple):
+    folds: list[Predictions]
+    decoder: linear.Linear  # from all the trials
+    terms: Terms  # of the decoder, then of each stretch of time, then of each channel
+    smaller: list[Terms]  # of the decoders from each of the smaller SHARES
+    shares: list[float]  # of all trials, that the decoders at each of SHARES were trained on
+    spans_s: list[list[float]]  # the start and the end of each stretch of time
 
 
-def _people(study: Study, terms: Terms) -> dict[str, Scores]:
-    """Each person's ladder pools their own trials' terms."""
-    if any(run.group is None for run in study.runs):
-        return {}
-    names = np.unique([run.group for run in study.runs]).tolist()  # as the table numbers them
-    own = terms._replace(values=terms.values[:1])
-    return {
-        names[person]: judged(ladder.summaries(own.of(own.person == person))[0])
-        for person in np.unique(own.person)
-    }
-
-
-def cross_validate(job: Job, folder: Path) -> Analysis:
-    """Leaves the out-of-fold predictions in `folder`, and the decoder from all trials."""
-    study, split, config = job.load()
-    with naming(job.data.place):
-        splits.sides(study, split, config)  # refuses what `fit` would
+def _decode(job: Job, study: Study, split: splits.Split, config: Config) -> Found:
+    """Each fold, by decoders that were trained on the others."""
     is_trial = study.shown.is_trial
     runs = study.runs_with(is_trial)
     x = linear.features(runs, config, _before_window(runs, config))
@@ -128,75 +117,115 @@ def cross_validate(job: Job, folder: Path) -> Analysis:
     targets, row = job.embedder.linear_targets(study.runs, config)
     trials = linear.Trials(x[:, :, before:], targets, row[is_trial], job.machine.device)
     parts = Parts(x, before)
+    every_word = linear.with_embedding(study.shown, targets, row)
 
     fold = split.fold[is_trial]
-    numbers = np.unique(fold).tolist()
     counts = [run.included.sum() for run in runs]
     share = np.searchsorted(SHARES, np.concatenate([(np.arange(n) + 0.5) / n for n in counts]))
-    moments = {  # for each fold, of its trials up to each share
-        k: [*itertools.accumulate(trials.moments((fold == k) & (share == s)) for s in range(4))]
-        for k in tqdm(numbers, "covariances", delay=2, leave=False)
-    }
+    moments = {}  # for each fold, of its trials up to each share
+    for k in tqdm(np.unique(fold), "covariances", delay=2, leave=False):
+        each = [trials.moments((fold == k) & (share == s)) for s in range(len(SHARES))]
+        moments[k] = list(itertools.accumulate(each))
 
     later = later_words(study, config)
     folds = []
-    fold_terms: list[list[Terms]] = []  # of each fold's decoder and its parts, then of each share
-    for k in tqdm(numbers, "folds", delay=2, leave=False):
-        shown, rows = study.shown.marked(is_trial & (split.fold == k))
-        others = [moments[other] for other in numbers if other != k]
-        decoder, shrinkage = trials.train([own[-1] for own in others])
-        smaller = [
-            trials.solve(linear.total(own[s] for own in others), shrinkage) for s in range(3)
-        ]
-        fold_terms.append([])
-        for one in (decoder, *smaller):
+    by_share: list[list[Terms]] = [[] for _ in SHARES]
+    for k in tqdm(moments, "folds", delay=2, leave=False):
+        in_val = is_trial & (split.fold == k)
+        shown, rows = every_word.marked(in_val)
+        *fewer, every = zip(*(own for other, own in moments.items() if other != k), strict=True)
+        decoder, shrinkage = trials.train(every)
+        decoders = [*(trials.solve(linear.total(own), shrinkage) for own in fewer), decoder]
+        for one, terms in zip(decoders, by_share, strict=True):
             table = one.embed_target(trials.y)
             target = table[row[rows]].numpy()
             preds = [one.predict(trials.x[fold == k])]
             if one is decoder:
-                from_parts = parts.predict(table[trials.row], fold != k, shrinkage[0])
-                preds += [pred * decoder.trust for pred in from_parts]
-                whole = shown, preds[0].numpy(), target[shown.is_trial], target
-                folds.append(Predictions(*whole, metrics.CLIP_SCALE, later, job.data.simulated))
-            fold_terms[-1].append(ladder.terms(torch.stack(preds, 1).numpy(), target, shown, later))
+                preds += parts.predict(table[trials.row] * decoder.trust, fold != k, shrinkage[0])
+            stacked = torch.stack(preds, dim=1).numpy()
+            terms.append(ladder.terms(stacked, target, shown, later, len(moments)))
+        predicted = Predictions(
+            shown=shown,
+            pred=preds[0].numpy(),
+            target=target[shown.is_trial],
+            shown_target=target,
+            scale=metrics.CLIP_SCALE,
+            later_words=later,
+            simulated=job.data.simulated,
+            is_new=study.is_new(is_trial & ~in_val, in_val),
+        )
+        folds.append(predicted)
 
-    predictions.save(folder / PREDICTIONS, folds)
     decoder, _ = trials.train([own[-1] for own in moments.values()])
-    models.save_model(folder / MODEL, trials.unreduced(decoder), config, job.data.simulated)
-
-    terms, *smaller_terms = (ladder.pool(own) for own in zip(*fold_terms, strict=True))
-    overall, *by_part = map(judged, ladder.summaries(terms))
-    gains: Scores = {}
-    with suppress(metrics.Refusal):  # no pool has the eleven distinct words that a top ten needs
-        gains = audit.gains(folds)
-    times_s = (
-        ((np.array(parts.spans) - before) * config.window_s / linear.bins_in(config))
-        .round(4)
-        .tolist()
+    *smaller, whole = map(ladder.pool, by_share)
+    shares = [np.mean(share <= s) * (1 - 1 / len(moments)) for s in range(len(SHARES))]
+    spans_s = (np.array(parts.spans) - before) * config.window_s / linear.bins_in(config)
+    return Found(
+        folds, trials.unreduced(decoder), whole, smaller, shares, spans_s.round(4).tolist()
     )
-    hours = _hours(study, config)
-    curve = [*(judged(ladder.summaries(own)[0]) for own in smaller_terms), overall]
-    trained_hours = [hours * np.mean(share <= s) * (1 - 1 / len(numbers)) for s in range(4)]
+
+
+def _people(study: Study, terms: Terms) -> dict[str, Scores]:
+    """Each person's ladder pools their own trials' terms. They come in the order 1, 2, 10."""
+    if any(run.group is None for run in study.runs):
+        return {}
+    names = np.unique([run.group for run in study.runs]).tolist()  # as the table numbers them
+    people = sorted(
+        np.unique(terms.person),
+        key=lambda person: re.sub(r"\d+", lambda x: x[0].zfill(20), names[person].casefold()),
+    )
+    own = terms._replace(values=terms.values[:1])
+    ladders = [ladder.summaries(own.of(own.person == person))[0] for person in people]
+    return dict(zip([names[person] for person in people], judged_together(ladders), strict=True))
+
+
+def cross_validate(job: Job, folder: Path) -> Analysis:
+    """Leaves the out-of-fold predictions in `folder`, and the decoder from all trials."""
+    study, split, config = job.load()
+    with naming(job.data.place):
+        splits.sides(study, split, config)  # refuses what `fit` would
+    found = _decode(job, study, split, config)
+    predictions.save(folder / PREDICTIONS, found.folds)
+    models.save_model(folder / MODEL, found.decoder, config, job.data.simulated)
+
+    scores = audit.ladder_scores(found.folds, found.terms)
+    with suppress(metrics.Refusal):  # no pool has the eleven distinct words that a top ten needs
+        scores |= audit.gains(found.folds)
+    overall, *by_part = ladder.summaries(found.terms)
+    in_time = judged_together(by_part[: len(found.spans_s)])
+    by_channel = judged_together(by_part[len(found.spans_s) :])
+    curve = [*(ladder.summaries(terms)[0] for terms in found.smaller), overall]
+    hours = study.shown.hours(config.window_s)
+
+    recordings = [part.recording for part in study.parts]
+    repaired = {x.name: [c for c in x.repaired if c in config.channels] for x in recordings}
+    reference = study.spelled(recordings[0].reference)
     return Analysis(
-        scores=judged(gains | overall),
-        people=_people(study, terms),
+        scores=judged(scores),
+        people=_people(study, found.terms),
         time_course=[
-            {"start_s": start_s, "end_s": end_s, **scores}
-            for (start_s, end_s), scores in zip(times_s, by_part, strict=False)
+            {"start_s": start_s, "end_s": end_s, **own}
+            for (start_s, end_s), own in zip(found.spans_s, in_time, strict=True)
         ],
-        scalp=dict(zip(config.channels, by_part[len(times_s) :], strict=True)),
+        scalp=dict(zip(study.spelled(config.channels), by_channel, strict=True)),
         learning_curve=[
-            {"hours": own, **scores} for own, scores in zip(trained_hours, curve, strict=True)
+            {"hours": hours * share, **judged(own)}
+            for share, own in zip(found.shares, curve, strict=True)
         ],
         config=config,
         simulated=job.data.simulated,
         held_out=split.held_out,
-        folds=len(numbers),
-        presented=len(is_trial),
-        included=len(fold),
+        folds=len(found.folds),
+        presented=len(study.shown.words),
+        included=int(study.shown.is_trial.sum()),
         hours=hours,
         validation_read_training_text=split.shares_text,
         key=job.key,
+        options=job.options,
+        channels=study.spelled(config.channels),
+        cut_epochs=any(x.epoch_samples for x in recordings),
+        reference=channels.reference_in_words(config.reference, reference),
+        repaired={name: study.spelled(own) for name, own in repaired.items() if own},
     )
 
 
@@ -205,7 +234,7 @@ def analyse(data: str | Path, out: Path, jobs: int | None = None, **options: Any
     for name in options:
         if hasattr(Config, name) and name not in SETTINGS:
             raise Refusal(f"{name} is a setting of `fit`, and does not act on an analysis")
-    job = make_job(data, "quick", **options)
+    job = make_job(data, "quick", **{"high_pass_hz": HIGH_PASS_HZ, **options})
     out = out.resolve()
     with store.lock(job.data.cache / "analyses" / store.digest(str(out))):
         earlier = store.if_whole(Analysis.read, out / ANALYSIS) if out.is_dir() else None

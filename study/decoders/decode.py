@@ -12,7 +12,7 @@ import torch
 import eval as metrics
 import llama_embed
 from silentread import Array, Config, Decoder
-from study.data.shown import Study
+from study.data.folder import Study
 from study.data.tables import read_text
 from study.data.words import UNKNOWN, split_words
 from study.decoders import fast, linear, machine, models

@@ -21,7 +21,8 @@ import silentread
 from silentread import FOLDS, Array, Checkpoint, Config, Decoder, Run
 from study import store
 from study.data import splits
-from study.data.shown import Shown, Study
+from study.data.folder import Study
+from study.data.shown import Shown
 from study.decoders import fast, linear, models, workers
 from study.decoders.jobs import CODE, Job, later_words, make_job
 from study.decoders.results import MODEL, PREDICTIONS, RESULT, Result
@@ -43,7 +44,8 @@ def fit(job: Job) -> Result:
         in_train, in_val = splits.sides(study, split, config)
     train = job.embedder.with_targets(study.runs_with(in_train), config)
     val = job.embedder.with_targets(study.runs_with(in_val), config)
-    shown, _ = study.shown.marked(in_val)
+    baseline = _linear(job, study, split, in_train, in_val, config)
+    shown = baseline.shown
 
     model, epoch, history = _train(job, train, val, config)
     best = silentread.Evaluation(model, val, config, job.machine.dtype)
@@ -55,7 +57,11 @@ def fit(job: Job) -> Result:
     _, state = models.load_checkpoint(job.folder / CHECKPOINT)
     model.load_state_dict(state.last)
     last = network_predictions(model, val, shown, config, job.machine.dtype)
-    about: Any = {"later_words": later_words(study, config), "simulated": job.data.simulated}
+    about: Any = {
+        "later_words": later_words(study, config),
+        "simulated": job.data.simulated,
+        "is_new": study.is_new(in_train, in_val),
+    }
     network = replace(
         last,
         pred=best.pred.cpu().numpy(),
@@ -65,7 +71,7 @@ def fit(job: Job) -> Result:
         last_scale=last.scale,
         **about,
     )
-    baseline = replace(_linear(job, study, split, in_train, in_val, config), **about)
+    baseline = replace(baseline, **about)
     scores, linear_scores = _score(job, [network], [baseline])
 
     used = np.isin(study.shown.run, study.shown.run[in_train | in_val])
@@ -79,6 +85,8 @@ def fit(job: Job) -> Result:
         included=int((in_train | in_val).sum()),
         validation_read_training_text=split.shares_text,
         key=job.key,
+        options=job.options,
+        channels=study.spelled(config.channels),
         title=job.title,
         preset=job.preset,
         experiment=job.experiment,
@@ -152,7 +160,7 @@ def _linear(
     trials = linear.Trials(x, targets, row[used], job.machine.device)
     fold = np.where(in_train, split.fold, 0)[used]
     decoder, _ = trials.train([trials.moments(fold == k) for k in np.unique(fold[fold > 0])])
-    shown, rows = study.shown.marked(in_val)
+    shown, rows = linear.with_embedding(study.shown, targets, row).marked(in_val)
     target = decoder.embed_target(trials.y).numpy()[row[rows]]
     pred = decoder.predict(trials.x[in_val[used]]).numpy()
     return Predictions(shown, pred, target[shown.is_trial], target, metrics.CLIP_SCALE)

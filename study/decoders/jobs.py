@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,7 @@ import silentread
 from silentread import Config
 from study import store
 from study.data import splits
-from study.data.folder import Data
-from study.data.shown import Study
+from study.data.folder import Data, Study
 from study.data.targets import Embedder, model_digest
 from study.data.words import Reading
 from study.decoders import machine, results
@@ -51,6 +50,7 @@ class Job:
     config: Config
     preset: str
     machine: Machine
+    options: dict[str, object] = field(default_factory=dict)  # as the user gave them
     folder: Path = Path()
     title: str = ""
     keep_model: bool = True
@@ -89,14 +89,13 @@ class Job:
 
 def later_words(study: Study, config: Config) -> int:
     """How many later words have appeared by the end of a window, in 99% of trials; at least 1."""
-    if np.isnan(study.shown.onset).all():
-        return int(np.clip(math.ceil(config.window_s / FASTEST_WORD_S) - 1, 1, MOST_LATER_WORDS))
     counts = []
     for run, rows in zip(study.runs, metrics.rows_by_label(study.shown.run), strict=True):
         reach = silentread.window_starts(run, config) - run.onsets  # in samples
-        onset_s = np.fmax.accumulate(np.nan_to_num(study.shown.onset[rows]))
+        onset_s = np.fmax.accumulate(np.nan_to_num(study.shown.onset[rows], nan=-1e12))
         ends_s = onset_s + (reach - 0.5) / config.rate_hz + config.window_s
         reached = np.searchsorted(onset_s, ends_s) - 1 - np.arange(len(rows))
+        reached[np.isnan(study.shown.onset[rows])] = math.ceil(config.window_s / FASTEST_WORD_S) - 1
         counts.append(reached[run.included])
     return int(np.clip(np.quantile(np.concatenate(counts), 0.99), 1, MOST_LATER_WORDS))
 
@@ -151,6 +150,7 @@ def make_job(
     **options: Any,
 ) -> Job:
     """The preset, changed by the options, with the mains frequency that the data show."""
+    stated = {name: x for name, x in options.items() if name != "cache"}
     given = {f.name: options.pop(f.name) for f in fields(Config) if f.name in options}
     data = make_data(place, "latency_s" in given, **options)
     preset = preset or ("quick" if data.simulated else "paper")
@@ -162,4 +162,6 @@ def make_job(
     if "mains_hz" not in settings:
         config = replace(config, mains_hz=data.mains_hz)
     title = str(results.cell_of(config))
-    return Job(data, config, preset, machine.choose(device, precision), title=title)
+    return Job(
+        data, config, preset, machine.choose(device, precision), store.plain(stated), title=title
+    )

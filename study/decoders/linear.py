@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -20,11 +21,13 @@ from torch import Tensor
 
 import silentread
 from silentread import Array, Config, Run
+from study.data.shown import Shown
 
 BIN_S = 0.02  # windows are averaged down to 50 Hz
 RANK = 16
 MOST_CHANNELS = 64  # more are reduced to this many leading components, as are
 WIDEST_TARGET = 576  # targets that are wider
+EMBEDDING = 32  # components that the table of what was shown keeps of each word
 # Added to the diagonals of the EEG's and the targets' covariance, as shares of their mean variance
 SHRINKAGES = list(itertools.product((0.03, 0.003, 0.3), (1.0, 0.3, 0.1)))
 
@@ -72,6 +75,21 @@ def _leading_axes(sample: Tensor, most: int) -> Tensor:
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         return torch.svd_lowrank(sample, min(most, len(sample)))[2]
+
+
+def _reduced(blocks: Sequence[Array], most: int) -> tuple[Tensor, Tensor, Tensor]:
+    """A table's centre and leading axes, and its rows along those."""
+    step = 1 + sum(map(len, blocks)) // 2048
+    sample = torch.cat([torch.as_tensor(block[::step]) for block in blocks])
+    centre = sample.mean(dim=0)
+    axes = _leading_axes(sample - centre, most)
+    return centre, axes, torch.cat([(torch.as_tensor(block) - centre) @ axes for block in blocks])
+
+
+def with_embedding(shown: Shown, targets: Sequence[Array], row: Array) -> Shown:
+    """For the ladder: the EEG can know more of a neighbour than a decoder's own space holds."""
+    _, _, table = _reduced(targets, EMBEDDING)
+    return replace(shown, embedding=table.numpy()[row])
 
 
 # The decoder
@@ -125,12 +143,7 @@ class Trials:
         self.channel_axes = _leading_axes(by_sample, MOST_CHANNELS)
         self.x = (self.channel_axes.T @ x).flatten(1)  # (N, F)
 
-        step = 1 + sum(map(len, targets)) // 2048
-        sample = torch.cat([torch.as_tensor(block[::step]) for block in targets])
-        self.centre = sample.mean(dim=0)
-        self.target_axes = _leading_axes(sample - self.centre, WIDEST_TARGET)
-        reduced = [(torch.as_tensor(block) - self.centre) @ self.target_axes for block in targets]
-        self.y = torch.cat(reduced)  # (V, W)
+        self.centre, self.target_axes, self.y = _reduced(targets, WIDEST_TARGET)  # y is (V, W)
         self.row = row
         self.device = device
 

@@ -84,11 +84,13 @@ class Record:
     scores: Scores
     config: Config
     simulated: bool
-    held_out: str  # "text", "group", "sentence" or "item"
+    held_out: str  # "text", "group", "item", "sentence" or "stretch"
     presented: int  # words, on both sides of the split
     included: int  # those that are trials
     validation_read_training_text: bool
     key: str  # names the data, the settings and the code together
+    options: dict[str, object] = field(default_factory=dict)  # as the user gave them
+    channels: list[str] = field(default_factory=list)  # as the files spell them
     format: int = store.FORMAT
     versions: dict[str, str] = field(default_factory=_versions)
 
@@ -151,6 +153,9 @@ class Analysis(Record):
     learning_curve: list[Scores]  # with the `hours` that each fold's decoder was trained on
     folds: int
     hours: float  # of recording
+    cut_epochs: bool = False  # which were not filtered here
+    reference: str = ""
+    repaired: dict[str, list[str]] = field(default_factory=dict)  # channels, by recording
 
 
 def find_results(out: Path) -> dict[Path, Result]:

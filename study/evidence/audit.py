@@ -5,6 +5,7 @@ Each fold is scored in its own space. Only then are the trials' terms pooled.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,12 +14,13 @@ import numpy as np
 
 import eval as metrics
 from eval import Array
-from study.data.shown import join
+from study.data.shown import Shown, join
 from study.evidence import ladder
-from study.evidence.ladder import OWN, Terms
+from study.evidence.ladder import COLUMNS, NEW_WORDS, OWN, Terms
 from study.evidence.predictions import Predictions
 from study.text import Refusal
 
+ENDS = ("", "_low", "_high")
 Folds = Sequence[Predictions]
 Scores = dict[str, Any]  # by the keys of docs/metrics.md: floats, NaN for no value, and `verdict`
 
@@ -31,6 +33,11 @@ def judged(scores: Mapping[str, float]) -> Scores:
     return {**scores, "verdict": ladder.verdict(scores)}
 
 
+def judged_together(family: Sequence[Scores]) -> list[Scores]:
+    verdicts = ladder.family_verdicts(family)
+    return [scores | {"verdict": own} for scores, own in zip(family, verdicts, strict=True)]
+
+
 def _centred(x: Array) -> Array:
     return (x - x.mean(axis=0, dtype=float)).astype(np.float32)
 
@@ -39,12 +46,12 @@ def gains(folds: Folds, seed: int = 0) -> Scores:
     """The paper's gains. With no scale, both sides are centred, as regression decoders need."""
     by_fold = []
     for p in folds:
-        pred, target, scale = p.pred, p.target, p.scale
-        if scale is None:
-            pred, target, scale = _centred(pred), _centred(target), metrics.CLIP_SCALE
+        if p.scale is None:
+            p = replace(p, pred=_centred(p.pred), target=_centred(p.target))
+        scale = metrics.CLIP_SCALE if p.scale is None else p.scale
         rng = np.random.default_rng(seed)
-        trials = metrics.prepare(target, p.trials.words, p.trials.run, scale, rng)
-        by_fold.append(metrics.score_by_trial(pred, trials, rng))
+        trials = metrics.prepare(p.target, p.trials.words, p.trials.run, scale, rng)
+        by_fold.append(metrics.score_by_trial(p.pred, trials, rng))
     with_intervals, others = (
         {key: np.concatenate([own[key] for own in parts]) for key in parts[0]}
         for parts in zip(*by_fold, strict=True)
@@ -54,35 +61,56 @@ def gains(folds: Folds, seed: int = 0) -> Scores:
     return metrics.summary((with_intervals, others), *labels, inflation=min(len(folds), 2))
 
 
-def ladder_terms(folds: Folds, among: Sequence[Array] | None = None) -> Terms:
-    """At the last epoch: the decoder's and, for a sequence model, what a trial's own EEG adds.
+def _ladder_input(p: Predictions, kept: Array) -> tuple[Array, Array, Shown, int]:
+    """For the (N,) trials that are `kept`, at the last epoch.
 
-    `among` has for each fold the (N,) trials to use.
+    The decoders are the model and, for a sequence model, what a trial's own EEG adds to it.
     """
-    by_fold = []
-    for p, kept in zip(folds, among or [np.ones(len(p.pred), bool) for p in folds], strict=True):
-        pred = p.at_last_epoch().pred
-        decoders = [pred] if p.masked_pred is None else [pred, pred - p.masked_pred]
-        is_trial = p.shown.is_trial.copy()
-        is_trial[p.shown.is_trial] = kept
-        if kept.any():
-            shown = replace(p.shown, is_trial=is_trial)
-            preds = np.stack(decoders, axis=1)[kept]
-            by_fold.append(ladder.terms(preds, p.shown_target, shown, p.later_words))
-    return ladder.pool(by_fold)
+    pred = p.at_last_epoch().pred
+    decoders = [pred] if p.masked_pred is None else [pred, pred - p.masked_pred]
+    is_trial = p.shown.is_trial.copy()
+    is_trial[p.shown.is_trial] = kept
+    shown = replace(p.shown, is_trial=is_trial)
+    return np.stack(decoders, axis=1)[kept], p.shown_target, shown, p.later_words
+
+
+def ladder_terms(folds: Folds, among: Sequence[Array] | None = None) -> Terms:
+    """`among` has for each fold the (N,) trials to use."""
+    among = among or [np.ones(len(p.pred), bool) for p in folds]
+    inputs = [_ladder_input(p, kept) for p, kept in zip(folds, among, strict=True) if kept.any()]
+    return ladder.pool([ladder.terms(*own, folds=len(inputs)) for own in inputs])
+
+
+def _on_new_words(folds: Folds) -> Scores:
+    """The last rung of the new words' own ladder, from the folds that have enough of them."""
+    by_fold = [
+        ladder.new_word_terms(*_ladder_input(p, p.is_new.astype(bool)))
+        for p in folds
+        if p.is_new is not None and p.is_new.any()
+    ]
+    by_fold = [terms for terms in by_fold if not np.isnan(terms.inflation).any()]
+    last = ladder.summaries(ladder.pool(by_fold))[-1] if by_fold else {}  # of a trial's own EEG
+    share = np.mean(np.concatenate([[math.nan] if p.is_new is None else p.is_new for p in folds]))
+    scores = {NEW_WORDS + end: last.get(COLUMNS + end, math.nan) for end in ENDS}
+    return scores | {"new_words_share": float(share)}
+
+
+def ladder_scores(folds: Folds, terms: Terms) -> Scores:
+    """All that the ladder says of the folds' decoder, which is the first of `terms`."""
+    terms = terms._replace(values=terms.values[: 1 if folds[0].masked_pred is None else 2])
+    whole, *own = ladder.summaries(terms)
+    scores = whole | {COLUMNS + end: whole.get(COLUMNS + end, math.nan) for end in ENDS}
+    scores |= _on_new_words(folds) | {"block_correlation": float(terms.likeness.mean())}
+    scores |= prefixed("people_", ladder.summaries(terms, of_people=True)[0])
+    return scores | prefixed(OWN, own[0] if own else {})
 
 
 def score(folds: Folds, seed: int = 0) -> Scores:
     """The gains, the ladder and the verdict."""
-    whole, *own = ladder.summaries(ladder_terms(folds))
-    scores = gains(folds, seed) | whole
-    if own:
-        scores |= prefixed(OWN, own[0])
+    scores = gains(folds, seed) | ladder_scores(folds, ladder_terms(folds))
     if folds[0].last_scale is not None:
         last = gains([p.at_last_epoch() for p in folds], seed)
-        scores |= {
-            f"selection_free{end}": last[f"within_run{end}"] for end in ("", "_low", "_high")
-        }
+        scores |= {f"selection_free{end}": last[f"within_run{end}"] for end in ENDS}
     return judged(scores)
 
 

@@ -9,18 +9,22 @@ The divisor is the root mean square of pᵢ·tⱼ over all pairs, so no temperat
 needs numpy, scipy and eval.py. Shapes: L words shown, N trials among them, D features,
 K regressors, M decoders that are judged on the same trials.
 
-To add a rung, put it in RUNGS, and its columns in what `_regressors` returns.
+To add a rung, name it in RUNGS, write a function for its columns as `_length` is, and list that in
+`_regressors`. `verdict` says which rungs a verdict rests on.
 """
 
 from __future__ import annotations
 
 import math
+import re
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
+from scipy.special import stdtr
 
 import eval as metrics
 from eval import Array, Refusal, codes, core, rows_by_label
@@ -28,14 +32,19 @@ from eval import Array, Refusal, codes, core, rows_by_label
 RUNGS = {  # each takes away what it names, and all that the rungs above it do
     "dprime": "knowing only the passage or the person",
     "dprime_beyond_time": "slow drift",
-    "dprime_beyond_neighbours": "the place in the sentence, and nearby words",
-    "dprime_beyond_length": "the word's length",
+    "dprime_beyond_neighbours": "the place in the sentence, pauses and nearby words",
+    "dprime_beyond_length": "the word's length in letters and in time, its capital and punctuation",
 }
+# Two more say what kind of knowledge a `word` is. Each stands on the last of RUNGS.
+COLUMNS = "dprime_beyond_columns"
+NEW_WORDS = "dprime_new_words"
+
 BLOCK_TRIALS = 20  # the time rung takes away the mean of this many
 EARLIER_WORDS = 2
 FLOOR = 0.05  # a network is not additive in what it knows, so a trace of a rung can survive it
-FEWEST_PEOPLE = 8  # to be the clusters of an interval; with fewer, stretches of trials are
-STRETCH_TRIALS = 100
+IN_BLOCKS = 0.1  # consecutive targets that correlate more than this come in blocks of like words
+STRETCH_TRIALS = 100  # in a cluster of an interval, or fewer so that each person has ten
+MOST_LABELS = 256  # of a column
 CHUNK = 1024  # rows at a time, which bounds memory
 OWN = "own_"  # before the keys of the ladder of what a trial's own EEG adds to a sequence model
 
@@ -56,6 +65,21 @@ def _flexible(size: Array, most: int) -> Array:
     return np.column_stack([size, np.log1p(size), _one_hot(size, most)]).astype(np.float32)
 
 
+def _curve(x: Array, budget: int) -> Array:
+    """Columns that make any piecewise-linear function of numbers, and one for where there is none.
+
+    The knots follow both the common values and the distinct ones, so a few levels get one each.
+    """
+    known = ~np.isnan(x)
+    if not known.any():
+        return np.zeros((len(x), 0))
+    shares = np.linspace(0, 1, min(9, 3 + budget // 100))
+    levels = [np.quantile(own, shares, method="nearest") for own in (x[known], np.unique(x[known]))]
+    knots = np.unique(levels)
+    hats = [np.nan_to_num(np.interp(x, knots, own)) for own in np.eye(len(knots))[1:]]
+    return np.column_stack([*hats, ~known])
+
+
 def _leading_components(target: Array, count: int) -> Array:
     sample = target[:: math.ceil(len(target) / 20_000)].astype(float)
     mean = sample.mean(axis=0)
@@ -73,11 +97,11 @@ def _place(label: Array) -> Array:
 
 
 def _parts(run: Array, ends: Array) -> Array:
-    """A label for each part of a run, where a part `ends` at the words that are marked."""
+    """A label for each part of a run. `ends` marks the last word of each."""
     part = np.zeros(len(run), int)
     for rows in rows_by_label(run):
         part[rows[1:]] = ends[rows[:-1]].cumsum()
-    return run * len(run) + part
+    return codes(run * len(run) + part)
 
 
 def _beside(run: Array, step: int) -> Array:
@@ -103,40 +127,104 @@ def _means(x: Array, label: Array) -> Array:
     return totals / np.bincount(label)[:, None]
 
 
-def _regressors(shown: Shown, target: Array, later_words: int, budget: int) -> list[list[Array]]:
-    """For each rung below time, its own (N, some) columns. A smaller `budget` affords fewer."""
+class _Words:
+    """What can be seen of each of the (L,) words."""
+
+    def __init__(self, words: Array) -> None:
+        forms, form = np.unique(words, return_inverse=True)
+        cores = np.array([core(word) for word in forms.tolist()])
+        self.core = cores[form]
+        self.identity = codes(cores)[form]
+        self.shown_length = np.char.str_len(forms)[form]
+        self.core_length = np.char.str_len(cores)[form]
+        self.capital = (np.char.lower(forms) != forms)[form]
+        self.all_capitals = np.char.isupper(forms)[form]
+        self.marks = codes([re.sub(r"\w(.*\w)?", "", word) for word in forms.tolist()])[form]
+        self.closes = np.array([not word[-1:].isalnum() for word in forms.tolist()])[form]
+
+
+def _neighbours(shown: Shown, words: _Words, target: Array, later: int, budget: int) -> list[Array]:
     rows = np.flatnonzero(shown.is_trial)
-    forms, form = np.unique(shown.words, return_inverse=True)
-    cores = np.array([core(word) for word in forms.tolist()])
-    identity = codes(cores)[form]
-    shown_length = np.char.str_len(forms)[form]
-    core_length = np.char.str_len(cores)[form]
-    capital = np.array([any(c.isupper() for c in word) for word in forms.tolist()])[form]
-    log_count = np.log(np.bincount(identity))[identity]
+    as_neighbour = [
+        np.ones(len(target)),
+        _flexible(words.shown_length, min(8, budget // 400)),
+        np.log(np.bincount(words.identity))[words.identity],
+        words.capital,
+        words.shown_length > words.core_length,
+        np.log1p(np.nan_to_num(shown.interval_s).clip(0).round(2)),
+        _leading_components(target, min(64, budget // 100)),
+        _one_hot(words.identity, min(64, budget // 50)),
+    ]
+    each = np.column_stack(as_neighbour).astype(np.float32)
+    embedding = _leading_components(shown.embedding, min(16, budget // 30))
+    columns = []
+    for step in (*range(-EARLIER_WORDS, 0), *range(1, later + 1)):
+        other = _beside(shown.run, step)[rows]
+        columns.append(each[other] * (other[:, None] >= 0))
+        if abs(step) == 1:
+            columns.append(embedding[other] * (other[:, None] >= 0))
 
-    as_neighbour = np.column_stack(
-        [
-            np.ones(len(form)),
-            _flexible(shown_length, min(8, budget // 400)),
-            log_count,
-            capital,
-            shown_length > core_length,
-            _leading_components(target, min(64, budget // 100)),
-            _one_hot(identity, min(64, budget // 50)),
-        ]
-    ).astype(np.float32)
-    steps = [*range(-EARLIER_WORDS, 0), *range(1, later_words + 1)]
-    beside = {step: _beside(shown.run, step)[rows] for step in steps}
-    neighbours = [as_neighbour[other] * (other[:, None] >= 0) for other in beside.values()]
-    in_sentence = _place(_parts(shown.run, shown.ends_sentence))[rows]
-    neighbours.append(_flexible(in_sentence, min(20, budget // 50)))
+    sentence = _parts(shown.run, shown.ends_sentence)
+    in_sentence = _place(sentence)
+    to_its_end = _place(sentence[::-1])[::-1]
+    since_punctuation = _place(_parts(shown.run, words.closes | shown.ends_sentence))
+    since_pause = _place(_parts(shown.run, shown.before_pause))
+    for place in (in_sentence, to_its_end, since_punctuation, since_pause):
+        first_places = place[rows, None] == np.arange(min(8, 1 + budget // 100))
+        columns += [first_places, np.log1p(place[rows, None])]
+    previous = _beside(shown.run, -1)[rows]
+    since_previous_s = np.where(previous >= 0, shown.interval_s[previous], np.nan)
+    return [*columns, _curve(since_previous_s.round(2), budget)]
 
-    length = [_flexible(x[rows], min(20, budget // 20)) for x in (shown_length, core_length)]
+
+def _length(shown: Shown, words: _Words, budget: int) -> list[Array]:
+    rows = np.flatnonzero(shown.is_trial)
+    columns = [
+        _flexible(words.shown_length[rows], min(20, budget // 20)),
+        _flexible(words.core_length[rows], min(20, budget // 20)),
+        _curve(shown.interval_s[rows].round(2), budget),
+        _curve(shown.duration_s[rows].round(2), budget),
+        np.column_stack([words.capital[rows], words.all_capitals[rows]]),
+        _one_hot(words.marks[rows], min(12, 2 + budget // 200)),
+    ]
     # A network mixes the lengths that it sees, so the word's own enters times each neighbour's.
-    common_length = _flexible(shown_length[rows], min(8, budget // 400))[:, 1:]
-    for other in (beside[-1], beside[1]):
-        length.append(common_length * np.log1p(shown_length[other] * (other >= 0))[:, None])
-    return [neighbours, length]
+    common_length = _flexible(words.shown_length[rows], min(8, budget // 400))[:, 1:]
+    for step in (-1, 1):
+        other = _beside(shown.run, step)[rows]
+        columns.append(common_length * np.log1p(words.shown_length[other] * (other >= 0))[:, None])
+    return columns
+
+
+def _users_column(cells: Array, budget: int) -> Array:
+    """Numbers enter flexibly, and labels one-hot. An empty cell is a label."""
+    cells = cells.astype(str)
+    try:
+        numbers = np.where(cells == "", "nan", cells).astype(float)
+    except ValueError:
+        return _one_hot(cells, MOST_LABELS)
+    return _curve(np.where(np.isfinite(numbers), numbers, np.nan), budget)
+
+
+def _letters(cores: Array) -> Array:
+    """The count and the share of each character."""
+    alphabet = sorted(set("".join(cores.tolist())))
+    counts = np.column_stack([np.char.count(cores, character) for character in alphabet])
+    return np.hstack([counts, counts / np.char.str_len(cores).clip(1)[:, None]])
+
+
+def _regressors(
+    shown: Shown, target: Array, later_words: int, budget: int, letters: bool
+) -> list[list[Array]]:
+    """For each rung below time, its own (N, some) columns. A smaller `budget` affords fewer."""
+    words = _Words(shown.words)
+    by_rung = [
+        _neighbours(shown, words, target, later_words, budget),
+        _length(shown, words, budget),
+    ]
+    more = [_users_column(cells, budget) for cells in shown.beyond[shown.is_trial].T]
+    if letters:
+        more.append(_letters(words.core[shown.is_trial]))
+    return [*by_rung, more] if more else by_rung
 
 
 class Nuisances(NamedTuple):
@@ -149,9 +237,8 @@ class Nuisances(NamedTuple):
     inflation: Array  # for each rung, the factor on its variance; NaN if nothing is left to test
 
 
-def nuisances(shown: Shown, target: Array, later_words: int, text: Array) -> Nuisances:
-    distinct = len(np.unique(text))
-    by_rung = _regressors(shown, target, later_words, distinct)
+def nuisances(shown: Shown, by_rung: list[list[Array]], distinct: int) -> Nuisances:
+    """`distinct` is how many of the trials are not repeats of another."""
     widths = np.cumsum([sum(part.shape[1] for part in columns) for columns in by_rung])
     x = np.concatenate(sum(by_rung, []), axis=1, dtype=np.float32)
 
@@ -202,8 +289,41 @@ def _residuals(x: Array, of: Nuisances) -> Iterator[Array]:
         yield rungs.reshape(len(rungs), -1, *x.shape[1:]).swapaxes(1, 2)
 
 
-def _shares(pred: Array, target: Array, of: Nuisances) -> Array:
-    """(M, rungs, N): each trial's pᵢ·tᵢ / √trace(Cp Ct), for (N, M, D) predictions of (N, D)."""
+class Terms(NamedTuple):
+    """Each trial's share of d′, and what its interval needs. Folds are joined end to end."""
+
+    values: Array  # (M, rungs, N) pᵢ·tᵢ / √trace(Cp Ct)
+    inflation: Array  # (rungs, N) the factor on the variance; NaN where a rung cannot be tested
+    likeness: Array  # (N,) each trial's share of the correlation between consecutive targets
+    person: Array  # (N,)
+    text: Array  # (N,) a number for what it shares with other trials, the same in every fold
+
+    def of(self, rows: Array) -> Terms:
+        return Terms(*(x[..., rows] for x in self))
+
+
+def _is_rounding(x: Array, covariance: Array) -> Array:
+    """(rungs, M): where the nuisances explain everything of (N, M, D)."""
+    variance = np.einsum("...ii", covariance)
+    size = np.square(x[:CHUNK], dtype=float).sum(axis=2).mean(axis=0)
+    return variance <= 1e-10 * variance[0] + 1e-26 * size
+
+
+def _likeness(pred: Array, target: Array, of: Nuisances) -> Array:
+    """After the time rung, tᵢ XᵀX tᵢ₊₁ over the mean of tᵢ XᵀX tᵢ, where X = pᵀt.
+
+    So the targets count in the directions that the decoder has found.
+    """
+    t = (target - _means(target, of.block)[of.block]).astype(np.float32)
+    x = np.sum([(pred[rows] - pred[0]).T.astype(float) @ t[rows] for rows in _chunks(len(t))], 0)
+    weighted = t @ (x / (np.abs(x).max() or 1)).T.astype(np.float32)
+    following = _beside(of.run, 1)
+    products = np.einsum("nd,nd->n", weighted, weighted[following]) * (following >= 0)
+    return products / (np.square(weighted).sum(axis=1).mean() or 1)
+
+
+def _terms(pred: Array, target: Array, shown: Shown, of: Nuisances, text: Array) -> Terms:
+    target = target[shown.is_trial]
     n = len(target)
     matches = []
     cp = ct = np.zeros(())
@@ -213,60 +333,91 @@ def _shares(pred: Array, target: Array, of: Nuisances) -> Array:
         ct = ct + _gram(t) / n
     spread = np.sqrt(np.einsum("...ij,...ij", cp, ct).clip(min=0))  # (rungs, M)
 
-    # Where the nuisances explain everything, only rounding is left, and d′ is zero.
-    for x, covariance in ((pred, cp), (target[:, None], ct)):
-        variance = np.einsum("...ii", covariance)
-        rounding = 1e-10 * variance[0] + 1e-26 * np.square(x[:CHUNK], dtype=float).sum(2).mean(0)
-        spread = np.where(variance > rounding, spread, 0)
-    spread[spread == 0] = math.inf
-    return (np.concatenate(matches, axis=2) / spread[..., None]).swapaxes(0, 1)
+    # Predictions with nothing left have a d′ of zero. Targets with nothing left cannot be tested.
+    no_target = _is_rounding(target[:, None], ct)
+    spread[_is_rounding(pred, cp) | no_target | (spread == 0)] = math.inf
+    values = (np.concatenate(matches, axis=2) / spread[..., None]).swapaxes(0, 1)
+    inflation = np.where(no_target, math.nan, of.inflation[:, None]).repeat(n, axis=1)
+    likeness = _likeness(pred[:, 0], target, of)
+    first_of_run = np.unique(of.run, return_index=True)[1][of.run]
+    run_by_run = np.argsort(first_of_run, kind="stable")
+    return Terms(values, inflation, likeness, shown.group[shown.is_trial], text).of(run_by_run)
 
 
-class Terms(NamedTuple):
-    """Each trial's share of d′, and what its interval needs. Folds are joined end to end."""
+def terms(pred: Array, target: Array, shown: Shown, later_words: int = 1, folds: int = 1) -> Terms:
+    """For (N, M, D) predictions of one of so many `folds`, and the (L, D) targets of its words.
 
-    values: Array  # (M, rungs, N)
-    inflation: Array  # (rungs, N)
-    person: Array  # (N,)
-    run: Array  # (N,)
-    text: Array  # (N,) a number for the word with both its neighbours, the same in every fold
+    A decoder learns from all folds, so all folds' distinct trials set the budget of regressors,
+    as far as this fold's text can bear it. The same sentences in another order are no more text.
+    """
+    text = metrics.phrases(shown.words, shown.run)[shown.is_trial]
+    distinct = len(np.unique(text))
+    in_sentences = metrics.phrases(shown.words, _parts(shown.run, shown.ends_sentence))
+    bearable = len(np.unique(in_sentences[shown.is_trial])) ** 2 // 200
+    budget = int(np.clip(bearable, distinct, distinct * folds))
+    by_rung = _regressors(shown, target, later_words, budget, letters=False)
+    return _terms(pred, target, shown, nuisances(shown, by_rung, distinct), text)
 
-    def of(self, rows: Array) -> Terms:
-        return Terms(*(x[..., rows] for x in self))
 
-
-def terms(pred: Array, target: Array, shown: Shown, later_words: int = 1) -> Terms:
-    """For (N, M, D) predictions of one fold, and the (L, D) targets of all its words."""
-    is_trial = shown.is_trial
-    text = metrics.phrases(shown.words, shown.run)[is_trial]
-    of = nuisances(shown, target, later_words, text)
-    values = _shares(pred, target[is_trial], of)
-    inflation = np.broadcast_to(of.inflation[:, None], values.shape[1:])
-    return Terms(values, inflation, shown.group[is_trial], shown.run[is_trial], text)
+def new_word_terms(pred: Array, target: Array, shown: Shown, later_words: int) -> Terms:
+    """`terms` for trials of new words. The last rung takes letters away, and a word counts once."""
+    cores = [core(word).encode(errors="replace") for word in shown.words[shown.is_trial].tolist()]
+    word = np.array([*map(zlib.crc32, cores)])
+    distinct = len(np.unique(word))
+    by_rung = _regressors(shown, target, later_words, distinct // 2, letters=True)
+    return _terms(pred, target, shown, nuisances(shown, by_rung, distinct), word)
 
 
 def pool(folds: Sequence[Terms]) -> Terms:
-    """Folds are not independent, since each trains on the others: that doubles the variance."""
+    """Folds are not independent, since each trains on the others: that doubles the variance.
+
+    In blocks of like words, their category cannot be told from a state of the block.
+    """
     joined = Terms(*(np.concatenate(parts, axis=-1) for parts in zip(*folds, strict=True)))
-    return joined._replace(inflation=joined.inflation * min(len(folds), 2))
+    inflation = joined.inflation * min(len(folds), 2)
+    if joined.likeness.mean() > IN_BLOCKS:
+        inflation[2:] = math.nan
+    return joined._replace(inflation=inflation)
 
 
 # Intervals, and what is shown
 
 
-def summaries(found: Terms) -> list[dict[str, float]]:
-    """For each decoder, each rung's d′ with its 95% interval. One that has none has no value."""
-    cluster = codes(found.person)
-    if cluster.max() + 1 < FEWEST_PEOPLE:
-        cluster = found.run * len(cluster) + _place(found.run) // STRETCH_TRIALS
+def _p_value(estimate: metrics.Estimate, floor: float) -> float:
+    """One-sided, that the value lies above the floor."""
+    if estimate.error == 0:
+        return float(estimate.value <= floor)
+    return float(stdtr(estimate.freedom, (floor - estimate.value) / estimate.error))
+
+
+def summaries(found: Terms, of_people: bool = False) -> list[dict[str, float]]:
+    """For each decoder, each rung's d′, 95% interval and `_p`. With no interval it has no value.
+
+    The intervals are about these recordings, or else about people in general. A rung's `_p` is the
+    largest along its chain.
+    """
+    person = codes(found.person)
+    length = np.clip(np.bincount(person) // 10, 1, STRETCH_TRIALS)
+    stretch = person * len(person) + _place(person) // length[person]
     decoders, rungs, n = found.values.shape
-    inflation = np.tile(found.inflation.mean(axis=1), decoders)
-    estimates = metrics.interval(found.values.reshape(-1, n), cluster, found.text, inflation)
-    ladders: list[dict[str, float]] = [{} for _ in range(decoders)]
-    for i, estimate in enumerate(estimates):
-        if math.isnan(estimate.error):
-            estimate = estimate._replace(value=math.nan)
-        ladders[i // rungs] |= estimate.named(list(RUNGS)[i % rungs])
+    estimates = metrics.interval(
+        found.values.reshape(decoders * rungs, n),
+        cluster=person if of_people else stretch,
+        text=found.text,
+        inflation=np.tile(found.inflation.mean(axis=1), decoders),
+        person=None if of_people else person,
+    )
+    ladders = []
+    for first in range(0, len(estimates), rungs):
+        scores: dict[str, float] = {}
+        floor = p = 0.0
+        for key, estimate in zip([*RUNGS, COLUMNS], estimates[first:][:rungs], strict=False):
+            if math.isnan(estimate.error):
+                estimate = estimate._replace(value=math.nan)
+            p = float(np.maximum(p, _p_value(estimate, floor)))
+            scores |= estimate.named(key) | {f"{key}_p": p}
+            floor = FLOOR * max(0, estimate.value)
+        ladders.append(scores)
     return ladders
 
 
@@ -295,6 +446,18 @@ def verdict(scores: Mapping[str, float]) -> str:
     return "passage" if tracks_passage else "nothing"
 
 
+def family_verdicts(family: Sequence[Mapping[str, float]]) -> list[str]:
+    """For people, time points or channels: each rung must pass Holm's method, at 0.025."""
+    passing: list[dict[str, float]] = [dict(scores) for scores in family]
+    for key in RUNGS:
+        p = np.nan_to_num([scores[f"{key}_p"] for scores in family], nan=1)
+        order = np.argsort(p)
+        fails = np.logical_or.accumulate(p[order] >= 0.025 / np.arange(len(p), 0, -1))
+        for member in order[fails]:
+            del passing[member][f"{key}_low"]
+    return [verdict(scores) for scores in passing]
+
+
 def ladder(
     pred: Any,
     target: Any,
@@ -304,7 +467,7 @@ def ladder(
     is_trial: Any = None,
     later_words: int = 1,
 ) -> dict[str, float]:
-    """Each of RUNGS, with `_low` and `_high`. A rung that the data cannot give is NaN.
+    """Each of RUNGS, with `_low`, `_high` and `_p`. A rung that the data cannot give is NaN.
 
     target (L, D), words, run and group have a row for each word shown, in reading order. pred has
     one for each trial: give `is_trial` (L,) if some words are none, since those are still
@@ -324,5 +487,10 @@ def ladder(
         group=np.zeros(len(target), int) if group is None else codes(group),
         is_trial=is_trial,
         ends_sentence=np.array([metrics.ends_sentence(word) for word in words]),
+        before_pause=np.zeros(len(target), bool),
+        interval_s=np.full(len(target), np.nan),
+        duration_s=np.full(len(target), np.nan),
+        beyond=np.zeros((len(target), 0)),
+        embedding=np.zeros((len(target), 0)),
     )
-    return summaries(terms(pred[:, None], target, shown, later_words))[0]
+    return summaries(pool([terms(pred[:, None], target, shown, later_words)]))[0]

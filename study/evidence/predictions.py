@@ -22,11 +22,11 @@ from study.text import Refusal, naming
 MOST_LATER_WORDS = 20
 MATRICES = ("pred", "target", "last_pred", "masked_pred")  # (N, D)
 SCALES = ("scale", "last_scale")  # one number, or (N,) with folds
-LABELS = ("words", "run", "group", "fold", "previous", "onset")  # (N,)
+LABELS = ("words", "run", "group", "fold", "previous", "onset", "is_new")  # (N,)
 SINGLE = ("later_words", "simulated", "format")
 COLUMNS = {f"shown_{column.name}": column.name for column in fields(Shown)}  # (L,), in our files
 COLUMNS["is_trial"] = COLUMNS.pop("shown_is_trial")
-ARRAYS = (*MATRICES, *SCALES, *LABELS, *SINGLE, *COLUMNS, "shown_target", "shown_fold")
+ARRAYS = (*MATRICES, *SCALES, *LABELS, *SINGLE, *COLUMNS, "shown_target", "shown_fold", "beyond")
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +39,7 @@ class Predictions:
     later_words: int = 1  # how many of them a window reaches
     simulated: bool = False
     format: int | None = store.FORMAT  # None in another program's file
+    is_new: Array | None = None  # (N,) no training trial had the trial's core word
 
     # A network's `pred` is from its best epoch. These are from the last, which nobody chose.
     last_pred: Array | None = None  # (N, D)
@@ -59,7 +60,7 @@ class Predictions:
 def save(path: Path, folds: Sequence[Predictions]) -> None:
     by_fold = []
     for number, p in enumerate(folds, 1):
-        arrays = {name: getattr(p, name) for name in (*MATRICES, "shown_target")}
+        arrays = {name: getattr(p, name) for name in (*MATRICES, "shown_target", "is_new")}
         arrays |= {name: getattr(p.shown, column) for name, column in COLUMNS.items()}
         arrays |= {name: getattr(p.trials, name) for name in ("words", "run", "group")}
         if len(folds) > 1:
@@ -96,7 +97,10 @@ def _array(x: Any, name: str) -> Array:
         x = x.astype(str)
     if name in ("words", "previous", "shown_words") and x.dtype.kind != "U":
         raise Refusal(f"{name} must be text, as shown to the reader")
-    if name in (*MATRICES, *SCALES, "shown_target", "onset") and x.dtype.kind not in "fiub":
+    if (
+        name in (*MATRICES, *SCALES, "shown_target", "onset", "is_new")
+        and x.dtype.kind not in "fiub"
+    ):
         raise Refusal(f"{name} must be numbers, not {x.dtype}")
     if name in (*MATRICES, "shown_target"):
         metrics.matrix(x, name)  # refuses another shape, and NaN
@@ -109,6 +113,8 @@ def _check(arrays: Mapping[str, Array]) -> None:
         if name in arrays and arrays[name].shape != arrays["target"].shape:
             raise Refusal(f"{name} is {arrays[name].shape} but target {arrays['target'].shape}")
     metrics.check_labels(n, **{name: arrays.get(name) for name in LABELS})
+    if "beyond" in arrays and (arrays["beyond"].ndim > 2 or arrays["beyond"].shape[:1] != (n,)):
+        raise Refusal(f"beyond is {arrays['beyond'].shape}, not ({n} trials, columns)")
     scale = arrays.get("scale", np.ones(1))
     if scale.size != 1 and ("fold" not in arrays or scale.shape != (n,)):
         raise Refusal(f"scale must be one number, not {scale.shape}")
@@ -131,7 +137,8 @@ def _stored_tables(arrays: Mapping[str, Array]) -> Iterator[tuple[Shown, Array]]
     columns = {column: arrays[name] for name, column in COLUMNS.items() if name in arrays}
     target = arrays["shown_target"]
     fold = arrays.get("shown_fold", np.zeros(len(target)))
-    metrics.check_labels(len(target), shown_fold=fold, **columns)
+    if {len(x) for x in (fold, *columns.values())} != {len(target)}:
+        raise Refusal("the arrays for each word shown differ in length")
     if not np.array_equal(columns["words"][columns["is_trial"].astype(bool)], arrays["words"]):
         raise Refusal("the shown_words that is_trial marks are not the words of the trials")
     for rows in metrics.rows_by_label(metrics.codes(fold)):
@@ -164,7 +171,11 @@ def _tables_of_trials(arrays: Mapping[str, Array], fold: Array) -> Iterator[tupl
     columns = {"group": metrics.codes(arrays.get("group", 0 * run))[source]}
     if "onset" in arrays:
         columns["onset"] = np.where(is_trial, arrays["onset"][source], np.nan)
+    if "beyond" in arrays:
+        columns["beyond"] = arrays["beyond"].reshape(len(words), -1)[source]
     shown = Shown.of(shown_words, run[source], **columns)
+    if (shown.interval_s < 0).any():
+        raise Refusal("onset falls within a run; give the rows in reading order")
     for number in range(fold.max() + 1):
         own, rows = shown.marked(is_trial & (fold[source] == number))
         yield own, target[target_row[rows]]
@@ -179,7 +190,7 @@ def from_arrays(given: Mapping[str, Any]) -> list[Predictions]:
     tables = _stored_tables(arrays) if "shown_target" in arrays else _tables_of_trials(arrays, fold)
     folds = []
     for rows, (shown, shown_target) in zip(metrics.rows_by_label(fold), tables, strict=True):
-        own: Any = {name: arrays[name][rows] for name in MATRICES if name in arrays}
+        own: Any = {name: arrays[name][rows] for name in (*MATRICES, "is_new") if name in arrays}
         own |= {"format": None} | {name: arrays[name].item() for name in SINGLE if name in arrays}
         for name in SCALES:
             if name in arrays:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import dsi24
 from study import store, text
 from study.data import channels
+from study.decoders.jobs import as_list
 from study.decoders.results import Analysis
-from study.evidence.audit import Scores
-from study.evidence.ladder import RUNGS
+from study.evidence.audit import ENDS, Scores
 from study.report import describe, figures
 from study.report.describe import shown
 
@@ -43,7 +45,7 @@ def _decodable(analysis: Analysis) -> list[str]:
         )
     return [
         describe.verdict_paragraph(scores, analysis.simulated),
-        describe.ladder_table({"all trials": scores}),
+        describe.ladder_table(describe.both_intervals(scores, "")),
         f'{describe.LADDER} Below, "with length" is the rung beyond neighbours, and "without '
         'length" the rung beyond length.',
         gain,
@@ -51,7 +53,7 @@ def _decodable(analysis: Analysis) -> list[str]:
 
 
 def _in_whom(analysis: Analysis, safe: Safe) -> list[str]:
-    people = {safe(name): scores for name, scores in analysis.people.items()}
+    people = {safe(name): describe.cautious(x) for name, x in analysis.people.items()}
     if not people:
         return [
             "The recordings do not tell people apart, so all count as one. To name them, put a "
@@ -59,7 +61,7 @@ def _in_whom(analysis: Analysis, safe: Safe) -> list[str]:
         ]
     with_word = sum(scores["verdict"] == "word" for scores in people.values())
     return [
-        f'The verdict is "word" for {with_word} of {len(people)}. People share one decoder, and '
+        f"Words are shown in {with_word} of {len(people)}. People share one decoder, and "
         "each is judged on their own trials, where a weak signal can be missed.",
         describe.ladder_table(people),
     ]
@@ -125,16 +127,54 @@ def _more_data(analysis: Analysis) -> str:
 
 
 def _methods(analysis: Analysis, safe: Safe) -> str:
+    """A paragraph that can go into a paper."""
     config = analysis.config
-    eeg = "simulated EEG" if analysis.simulated else "EEG"
-    return (
-        f"A linear decoder predicted each word's embedding ({safe(config.llm)}, layer "
-        f"{config.layer}) from {config.window_s:g} s of {eeg} at {safe(', '.join(config.channels))}"
-        f". It scored {analysis.included:,} of {analysis.presented:,} words once each, from "
-        f"{analysis.hours:.2f} hours of recording, in {analysis.folds} folds. "
-        f"{describe.held_out(analysis)} Each time point, channel and person has its own 95% "
-        "interval, with no correction for their number."
-    )
+    if analysis.format < 3:
+        return (
+            "An earlier release made this analysis; analysis.json has its settings. It did not "
+            "correct people, time points or channels for their number, and from eight people up "
+            f"its intervals were about people in general. {describe.held_out(analysis)}"
+        )
+    filters = "Epochs were used as they came, with no further filter."
+    if not analysis.cut_epochs:
+        filters = (
+            f"Signals were detrended, filtered {'both ways' if config.zero_phase else 'causally'} "
+            f"(fourth-order Butterworth; band-pass {config.high_pass_hz:g} to {dsi24.HIGH_HZ} Hz "
+            f"and band-stop {config.mains_hz:g} ± {dsi24.NOTCH_HZ} Hz, as far as their rate "
+            f"allowed) and resampled to {config.rate_hz:g} Hz."
+        )
+    repairs = [f"{', '.join(names)} in {name}" for name, names in analysis.repaired.items()]
+    repaired = "No channel was interpolated."
+    if repairs:
+        repaired = f"Bad channels were interpolated by spherical splines: {'; '.join(repairs)}."
+    command = ["analyse"]
+    for name, given in analysis.options.items():
+        flag = f"--{name.replace('_', '-')}"
+        for value in as_list(None if given is False else given):
+            command += [flag] if value is True else [flag, str(value)]
+    baseline = "less the 100 ms before its onset" if config.baseline else "with no baseline"
+    sentences = [
+        f"We analysed {analysis.hours:.2f} hours of {'simulated ' * analysis.simulated}EEG at "
+        f"{text.count(len(analysis.channels), 'channel')} ({', '.join(analysis.channels)}), "
+        f"against {analysis.reference}.",
+        filters,
+        repaired,
+        f"A trial was {config.window_s:g} s, locked to a word's {config.lock}, {baseline}. Trials "
+        f"that passed {config.reject_uv:g} µV, touched lost samples or were marked for exclusion "
+        f"were rejected, which left {analysis.included:,} of {analysis.presented:,} words.",
+        "A linear decoder (regularised canonical correlation, with up to 16 components) predicted "
+        f"each word's embedding ({config.llm}, layer {config.layer}) from the window's means over "
+        "20 ms, standardised within each person. Any channels past 64, or dimensions past 576, "
+        "were reduced to that many principal components. The shrinkage was chosen inside the "
+        f"training folds, and each trial was scored once, in {analysis.folds} folds.",
+        describe.held_out(analysis),
+        "The 95% intervals for these recordings are clustered by text and by stretches of up to "
+        "100 trials, and those for people in general by text and by person, with the variance "
+        "doubled for cross-validation. People, time points and channels were each corrected for "
+        "their number by Holm's method (one-sided, 0.025).",
+        f"The software was silentread {analysis.versions['silentread']}: {shlex.join(command)}",
+    ]
+    return safe(" ".join(sentences))
 
 
 def _answers(analysis: Analysis, safe: Safe) -> dict[str, list[str]]:
@@ -162,14 +202,14 @@ def for_terminal(analysis: Analysis) -> str:
 
 def _tables(analysis: Analysis) -> dict[str, list[Scores]]:
     scores = analysis.scores
-    ends = ("", "_low", "_high")
+    keys = [key for key in scores if "dprime" in key and f"{key}_low" in scores]
+    starred = [
+        *shown(scores),
+        *(f"people_{key}" for key in shown(describe.part(scores, "people_"))),
+    ]
     ladder = [
-        {
-            "rung": key,
-            **{f"value{end}": scores[key + end] for end in ends},
-            "shown": key in shown(scores),
-        }
-        for key in RUNGS
+        {"rung": key, **{f"value{end}": scores[key + end] for end in ENDS}, "shown": key in starred}
+        for key in keys
     ]
     return {
         "ladder": ladder,
@@ -186,15 +226,18 @@ def _paint(figure: Any, analysis: Analysis, name: str) -> None:
     def sides(points: Mapping[Any, Scores]) -> figures.Series:
         return {side: (key, points) for side, key in SIDES.items()}
 
-    if name in ("ladder", "people"):
-        figures.ladders(figure, analysis.people if name == "people" else {"": analysis.scores})
+    if name == "ladder":
+        figures.ladders(figure, describe.both_intervals(analysis.scores, ""))
+    elif name == "people":
+        figures.ladders(figure, {who: describe.cautious(x) for who, x in analysis.people.items()})
     elif name == "time_course":
         course = {(x["start_s"] + x["end_s"]) / 2: x for x in analysis.time_course}
         figures.chart(figure.add_subplot(), sides(course), True, "time (s)", "d′")
     elif name == "learning_curve":
-        curve = {x["hours"]: x for x in analysis.learning_curve}
+        curve = {x["hours"]: x for x in analysis.learning_curve if x["hours"]}
         figures.chart(figure.add_subplot(), sides(curve), True, "hours trained on", "d′")
-    elif info := find_spec("mne") and channels.placed(list(analysis.scalp), {}):
+        figures.log_axis(figure.axes[0])
+    elif info := find_spec("mne") and channels.placed([*map(dsi24.site, analysis.scalp)], {}):
         figures.scalp_maps(figure, sides(analysis.scalp), info)
     else:
         figures.chart(figure.add_subplot(), sides(analysis.scalp), False, "channel", "d′")
@@ -213,8 +256,8 @@ def write(analysis: Analysis, folder: Path) -> Path:
         if name != "people" or analysis.people:
             title = describe.marked(QUESTIONS[name], analysis.simulated)
             caption = (
-                "Error bars and bands are 95% intervals. Blue rungs, and a map's white dots, are "
-                f"shown. [SVG](figures/{name}.svg), [table]({name}.csv)"
+                "Error bars and bands are 95% intervals, uncorrected. Blue rungs, and a map's "
+                f"white dots, are shown. [SVG](figures/{name}.svg), [table]({name}.csv)"
             )
             paint = partial(_paint, analysis=analysis, name=name)
             parts.append(figures.draw(folder / "figures" / name, title, caption, paint, svg=True))

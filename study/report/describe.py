@@ -12,7 +12,7 @@ import numpy as np
 from study import text
 from study.decoders.results import Record, Result
 from study.evidence.audit import Scores
-from study.evidence.ladder import OWN, RUNGS, shown_rungs
+from study.evidence.ladder import COLUMNS, FLOOR, IN_BLOCKS, NEW_WORDS, OWN, RUNGS, shown_rungs
 
 MEANINGS = {
     "word": "The predictions tell words apart by more than their timing, their neighbours and "
@@ -27,7 +27,10 @@ MEANINGS = {
 HELD_OUT = {
     "text": "whole runs, whose text was not trained on",
     "group": "whole people or groups",
-    "sentence": "sentences, the same for everyone, since the runs share text or are too few",
+    "sentence": "sentences, the same for everyone, since whole runs share text, are too few, or "
+    "are all that a person has",
+    "stretch": "stretches of up to 50 consecutive words from everyone, since the text has too few "
+    "sentences or pauses",
     "item": "items, the same for everyone",
 }
 GAINS = {  # a key of the scores, and its line in the table
@@ -81,7 +84,7 @@ def averaged(fits: Sequence[Scores]) -> Scores:
         values = [scores[key] for scores in fits]
         if key == "verdict":
             found[key] = max(values, key=values.count)
-            found["votes"] = f" in {values.count(found[key])} of {len(values)}"
+            found["label"] = f"{found[key]} in {values.count(found[key])} of {len(values)}"
         else:
             found |= {key: np.mean(values), f"{key}_sd": np.std(values, ddof=1)}
     return found
@@ -108,22 +111,94 @@ def rung_name(key: str) -> str:
 def shown(scores: Scores) -> list[str]:
     """The rungs that get a star. A verdict may have asked more of them than their own interval."""
     allowed = {"word": len(RUNGS), "length": 3, "context": 2}.get(scores.get("verdict", "word"), 0)
-    return shown_rungs(scores)[:allowed]
+    rungs = shown_rungs(scores)[:allowed]
+    if len(rungs) == len(RUNGS):
+        floor = FLOOR * scores[rungs[-1]]
+        rungs += [key for key in (COLUMNS, NEW_WORDS) if scores.get(f"{key}_low", 0) > floor]
+    return rungs
+
+
+def label(scores: Scores) -> str:
+    """The verdict as a table or a figure gives it."""
+    return str(scores.get("label", scores.get("verdict", "")))
+
+
+def cautious(scores: Scores) -> Scores:
+    """For one person, or people in general, a lower verdict is more often low power than news."""
+    return scores | {"label": "word" if list(RUNGS)[-1] in shown(scores) else "no word shown"}
+
+
+def both_intervals(scores: Scores, name: str) -> dict[str, Scores]:
+    """A ladder's rows: about these recordings, and about people in general if there are several."""
+    if "people_dprime" not in scores:  # an earlier release's was about either
+        return {name or "all trials": scores}
+    rows = {f"{name} in these recordings".strip(): scores}
+    if not math.isnan(scores["people_dprime"]):
+        people = part(scores, "people_") | {"verdict": scores["verdict"]}
+        rows[f"{name} in people in general".strip()] = cautious(people)
+    return rows
 
 
 def ladder_table(rows: Mapping[str, Scores]) -> str:
     """A row for each decoder or person. An earlier release's scores may have another rung."""
-    keys = [*RUNGS, "dprime_beyond_frequency"]
-    keys = [key for key in keys if any(key in scores for scores in rows.values())]
+    keys = list(RUNGS)
+    for key in (COLUMNS, NEW_WORDS, "dprime_beyond_frequency"):
+        if not all(math.isnan(scores.get(key, math.nan)) for scores in rows.values()):
+            keys.append(key)
     lines = []
     for name, scores in rows.items():
-        verdict = scores.get("verdict", "") + scores.get("votes", "")
+        verdict = label(scores)
         line = [name, verdict if "dprime" in scores or not verdict else f"{verdict} (older rule)"]
         for key in keys:
             value = f"{text.number(scores.get(key), 3)} ±{text.number(margin(scores, key), 3)}"
             line.append(value.removesuffix(" ±n/a") + ("*" if key in shown(scores) else ""))
         lines.append(line)
     return text.table(["d′", "verdict", *map(rung_name, keys)], lines)
+
+
+def _untested(scores: Scores) -> str:
+    if scores.get("block_correlation", 0) > IN_BLOCKS:
+        return (
+            "The rungs below time were not tested: the words come in blocks of like ones, and "
+            "their category cannot be told from a state of the block."
+        )
+    if math.isnan(scores["dprime_beyond_neighbours"]):
+        return (
+            "A rung marked n/a was not tested: there are too few distinct trials, or the order is "
+            "so fixed that the neighbours give each word away."
+        )
+    if math.isnan(scores["dprime_beyond_length"]):
+        return (
+            "The last rung was not tested: every word has a length of its own, or there are too "
+            "few distinct trials."
+        )
+    return ""
+
+
+def _kind_of_knowledge(scores: Scores) -> list[str]:
+    """What the two further rows say of a `word`."""
+    sentences = []
+    if not math.isnan(scores.get(COLUMNS, math.nan)):
+        outcome = "holds" if COLUMNS in shown(scores) else "is not shown"
+        sentences.append(f"That {outcome} beyond the columns that you named.")
+    if scores.get("new_words_share") == 0:
+        sentences.append(
+            "Every scored word was trained on, so this shows trained words being told apart, and "
+            "no more: any fixed response to each, as to its image, would do."
+        )
+    elif NEW_WORDS in shown(scores):
+        sentences.append(
+            "It carries over to new words, beyond their letters. Frequency and part of speech "
+            "carry over too."
+        )
+    elif not math.isnan(scores.get(NEW_WORDS, math.nan)):
+        sentences.append(
+            "It is not shown on new words, beyond their letters, so it could be any fixed response "
+            "to each trained word, as to its image."
+        )
+    elif scores.get("new_words_share", 0) > 0:
+        sentences.append("The new words are too few to test whether it carries over to them.")
+    return sentences
 
 
 def verdict_paragraph(scores: Scores, simulated: bool, whose: str = "Verdict") -> str:
@@ -135,14 +210,21 @@ def verdict_paragraph(scores: Scores, simulated: bool, whose: str = "Verdict") -
             "neighbouring words can pass. Fit again for a ladder."
         )
     sentences.append(MEANINGS[verdict])
-    if any(math.isnan(scores[key]) for key in RUNGS):
-        sentences.append("A rung marked n/a was not tested: it needs more trials or more text.")
+    sentences += _kind_of_knowledge(scores) if verdict == "word" else [_untested(scores)]
+    people = part(scores, "people_")
+    if verdict == "word" and people:
+        outcome = "shown" if len(shown_rungs(people)) == len(RUNGS) else "not shown"
+        if math.isnan(people["dprime"]):
+            outcome = "not tested, which takes two people or more"
+        sentences.append(
+            f"The verdict is about these recordings; in people in general it is {outcome}."
+        )
     if len(shown(scores)) < len(shown_rungs(scores)):
         sentences.append("A transformer's verdict also needs each rung from the trial's own EEG.")
     if scores.get("over_linear_dprime_high", 0) < 0:
         lead = text.interval(scores, "over_linear_dprime", 3)
         sentences.append(f"The network trails the linear decoder: their d′ differs by {lead}.")
-    return " ".join(sentences)
+    return " ".join(filter(None, sentences))
 
 
 def held_out(record: Record) -> str:
@@ -171,7 +253,7 @@ def _decoders(scores: Scores, simulated: bool, others: Mapping[str, Scores], *no
     name = "network" if others else "decoder"
     return paragraphs(
         verdict_paragraph(scores, simulated),
-        ladder_table({name: scores, **own_eeg, **others}),
+        ladder_table({**both_intervals(scores, name), **own_eeg, **others}),
         LADDER,
         gains_table({name: scores, **others}),
         GAINS_NOTE,
@@ -189,7 +271,7 @@ def fit(result: Result, is_new: bool, folder: Path) -> str:
         "The network's gains are read at its best epoch, and its ladder and selection-free gain at "
         "the last. Without a transformer, the gains from position and preceding EEG are zero by "
         f"construction. {held_out(result)}",
-        f"Channels: {text.printable(' '.join(result.config.channels))}",
+        f"Channels: {text.printable(' '.join(result.channels))}",
     )
     return (
         f"{'Fitted' if is_new else 'Reused'} {result.title} under the {result.preset} preset, on "

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+import dsi24
 from study import store, text
 from study.decoders.results import in_words
 from study.evidence.audit import Scores
@@ -80,7 +81,7 @@ def ladders(figure: Figure, rows: Mapping[str, Scores], gain: str = "") -> None:
             ax.sharex(axes[-1])
     axes[0].set_yticks(range(len(rows)), [text.printable(name)[-40:] for name in rows])
     verdicts = axes[-1].secondary_yaxis("right")
-    verdicts.set_yticks(range(len(rows)), [x["verdict"] for x in rows.values()], weight="bold")
+    verdicts.set_yticks(range(len(rows)), [*map(describe.label, rows.values())], weight="bold")
 
 
 def chart(ax: Axes, series: Series, lines: bool, xlabel: str, ylabel: str) -> None:
@@ -92,6 +93,7 @@ def chart(ax: Axes, series: Series, lines: bool, xlabel: str, ylabel: str) -> No
         if lines:
             ax.plot(list(points), values, ".-", color=COLOURS[i], label=name)
             band = values - margins, values + margins
+            ax.update_datalim([(x, 0) for x in points])  # even where no rung was tested
             ax.fill_between(list(points), *band, color=COLOURS[i], alpha=0.15, lw=0)
         else:
             width = 0.8 / len(series)
@@ -118,10 +120,10 @@ def scalp_maps(figure: Figure, series: Series, info: Any) -> None:
     from mne.viz import plot_topomap
 
     figure.set_size_inches(8, 4)
-    placed = {
-        name: (key, [points[channel] for channel in info.ch_names])
-        for name, (key, points) in series.items()
-    }
+    _, any_points = next(iter(series.values()))
+    spelling = {dsi24.site(name): name for name in any_points}
+    names = [spelling[name] for name in info.ch_names]
+    placed = {side: (key, [points[x] for x in names]) for side, (key, points) in series.items()}
     # The scale reaches well past the intervals, so that noise stays pale.
     ends = [
         (x[key], 3 * describe.margin(x, key)) for key, points in placed.values() for x in points
@@ -131,10 +133,8 @@ def scalp_maps(figure: Figure, series: Series, info: Any) -> None:
     for ax, (name, (key, points)) in zip(axes, placed.items(), strict=True):
         values = np.nan_to_num([scores[key] for scores in points])
         is_shown = np.array([key in describe.shown(scores) for scores in points])
-        style = {"cmap": "Blues", "vlim": (0, top), "contours": 0, "image_interp": "nearest"}
-        names = info.ch_names if len(points) < 70 else None
-        image, _ = plot_topomap(
-            values, info, names=names, mask=is_shown, axes=ax, show=False, **style
-        )
+        style: Any = {"cmap": "Blues", "vlim": (0, top), "contours": 0, "image_interp": "nearest"}
+        style["names"] = [*map(text.printable, names)] if len(names) < 70 else None
+        image, _ = plot_topomap(values, info, mask=is_shown, axes=ax, show=False, **style)
         ax.set_title(name)
     figure.colorbar(image, ax=axes, label="d′", shrink=0.7)

@@ -156,7 +156,7 @@ def test_a_pooled_result_invents_no_epoch_and_no_history(pooled):
 
 
 def test_a_fit_and_an_analysis_train_the_same_linear_decoder(pooled, data, options, tmp_path):
-    found = study.analyse(data, tmp_path, item_column="item", **options)
+    found = study.analyse(data, tmp_path, item_column="item", high_pass_hz=1, **options)
     assert pooled[1]["linear"]["dprime"] == pytest.approx(found["dprime"], rel=1e-3)
 
 

@@ -35,7 +35,11 @@ def test_every_rung_equals_a_loop_over_all_pairs_of_least_squares_residuals(corp
     got = ladder.ladder(pred, target, words, run)
     block = np.arange(340) % 170 // 20 + 100 * run
     blocks = block[:, None] == np.unique(block)
-    nuisances = ladder.nuisances(Shown.of(words, run), target, 1, metrics.phrases(words, run))
+    shown = Shown.of(words, run)
+    distinct = len(set(metrics.phrases(words, run)))
+    nuisances = ladder.nuisances(
+        shown, ladder._regressors(shown, target, 1, distinct, False), distinct
+    )
     columns = [np.c_[blocks, nuisances.regressors[:, : len(x)]] for x in nuisances.inverses]
     for key, x in zip(RUNGS, [run[:, None] == [0, 1], blocks, *columns], strict=True):
         p, t = (y - x @ np.linalg.lstsq(x.astype(float), y, 1e-5)[0] for y in (pred, target))
@@ -84,12 +88,13 @@ def test_length_without_noise_leaves_exactly_nothing_beyond_length(corpus):
 
 def test_a_constant_prediction_shows_nothing(corpus):
     text = madeup.one_run(corpus, np.random.default_rng(0))
-    assert set(ladder_of(np.full(text.target.shape, 0.1), text).values()) == {0}
+    scores = ladder_of(np.full(text.target.shape, 0.1), text)
+    assert {scores[f"{key}_high"] for key in RUNGS} == {0}
 
 
 def test_too_few_trials_give_no_value(corpus):
-    text = madeup.excerpt(corpus, 1, 90, np.random.default_rng(0))
-    assert math.isnan(ladder_of(text.target, text)["dprime"])
+    text = madeup.excerpt(corpus, 1, 12, np.random.default_rng(0))
+    assert math.isnan(ladder_of(text.target, text)["dprime_beyond_neighbours"])
 
 
 def neighbour_with_its_own_target(corpus, offset):

@@ -8,7 +8,8 @@ import scipy.linalg
 import torch
 
 from silentread import Config, Run
-from study.data.shown import Shown, Study
+from study.data.folder import Study
+from study.data.shown import Shown
 from study.decoders import jobs, linear
 from test_silentread import TINY, planted
 

@@ -11,7 +11,8 @@ import eval as metrics
 import silentread
 from silentread import Config, Run
 from study.data import splits
-from study.data.shown import Shown, Study
+from study.data.folder import Study
+from study.data.shown import Shown
 from study.tests.helpers import PASSAGES
 from study.tests.test_analyse import SENTENCES
 
