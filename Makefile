@@ -1,7 +1,9 @@
 # make reproduce [DATA=folder] [PRESET=quick|paper] [TEXT=file] [OUT=folder] [ARGS="more flags"]
 # make sweeps DATA=folder, make test, make lint, make bench [ARGS="names, as in docs/speed.md"]
 # Any target takes PYTHON= and PIP_ARGS= for building .venv.
-PYTHON ?= python3
+# The newest Python for which every pinned library has a build. h5py has none for 3.15.
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 BIN := .venv/bin
 
 # Paths reach the shell as variables, never as code.
@@ -35,7 +37,9 @@ bench: .venv/dev
 	$(BIN)/python -m study.bench $(ARGS)
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	@$(PYTHON) --version 2>&1 | grep -qF 'Python $(VERSION).' || { \
+	echo '$(PYTHON) is not Python $(VERSION); install that, or name it: make PYTHON=path' >&2; exit 1; }
+	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
 
 .venv/run: EXTRAS = plot,formats
 .venv/dev: EXTRAS = plot,formats,dev

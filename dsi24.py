@@ -6,8 +6,6 @@ a log by time. The paper's preprocessing is `clean`; the rest gets a recording t
 Shapes: C channels, S samples, L words, P pulses. "Choice" marks where the paper is silent.
 """
 
-from __future__ import annotations
-
 import csv
 import itertools
 import math
@@ -534,7 +532,7 @@ def _libdsi_ctrl_c() -> Iterator[threading.Event]:
 
 def stream(
     port: str, library: str | Path, rate: int | None = None, timeout_s: float = 5
-) -> Generator[tuple[float, Array], None, None]:
+) -> Generator[tuple[float, Array]]:
     """§2.3: (rate in Hz, rows) as samples arrive, until Ctrl-C.
 
     A row is the packet time in s; the 18 CHANNELS other than Pz, then A1 and A2, all in µV against
@@ -556,7 +554,7 @@ def stream(
 
 def record(
     path: str | Path, port: str, library: str | Path, rate: int | None = None, **options: float
-) -> Generator[tuple[float, Array], None, None]:
+) -> Generator[tuple[float, Array]]:
     """§2.3: `stream`, with each block on disk for `read_csv` before it is passed on.
 
     It is a generator, so nothing is recorded until you iterate over it.

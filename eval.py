@@ -7,8 +7,6 @@ NaN. "Choice" marks where the paper is silent.
 Shapes: N trials, D features, P trials in a pool, V distinct words in a pool.
 """
 
-from __future__ import annotations
-
 import math
 import unicodedata
 import zlib
@@ -198,8 +196,9 @@ def hits(pred: _Predictions, trials: Trials, pool: Array) -> Tensor:
     """
     word = codes(trials.word[pool])
     distinct, copy_of = np.unique(pred.source[pool], return_inverse=True)
-    best = top_words(pred.vectors[distinct], trials.target[pool], word, trials.scale)
-    best = best[copy_of]  # (P, 10), a row for each trial again
+    vectors = pred.vectors[torch.from_numpy(distinct)]
+    best = top_words(vectors, trials.target[pool], word, trials.scale)
+    best = best[torch.from_numpy(copy_of)]  # (P, 10), a row for each trial again
     in_top = best.new_zeros(word.max() + 1, len(pool), dtype=torch.uint8)  # (V, P)
     in_top.scatter_(0, best.T, 1)
     return in_top[word].T
@@ -412,7 +411,7 @@ def grouped_leave_one_out(predict: Predict, position: Array) -> Tensor:
         masked = position % PROBE_GROUPS == k
         rows.append(np.flatnonzero(masked))
         predictions.append(matrix(predict(masked), "pred")[masked])
-    reading_order = np.argsort(np.concatenate(rows))
+    reading_order = torch.from_numpy(np.concatenate(rows)).argsort()
     return torch.cat(predictions)[reading_order]
 
 

@@ -7,8 +7,6 @@ Shapes: L tokens, D model width, M feed-forward width, H query heads, K key-valu
 size, V tokens in the vocabulary.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import re

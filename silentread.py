@@ -7,8 +7,6 @@ Shapes: N trials, C channels, T samples in a window, S samples in a run, B runs 
 L words in a run, D features, W the width of the language model.
 """
 
-from __future__ import annotations
-
 import math
 import unicodedata
 from collections import Counter
@@ -53,7 +51,7 @@ class Config:
     """S3: every setting of a fit. The defaults are Sweep 2's layer-0, no-transformer arm."""
 
     # The signal. Whoever makes a Run applies these: this file neither filters nor embeds.
-    rate_hz: float = _setting(600.0, "§2.3 rate that the model sees", within=(16, 20_000))
+    rate_hz: float = _setting(600.0, "§2.3 rate that the model sees", within=(0.2, 20_000))
     mains_hz: float = _setting(50.0, "§2.4 centre of the band-stop filter", within=(10, 400))
     high_pass_hz: float = _setting(1.0, "§2.4 low edge of the band-pass", within=(0.01, 30))
     zero_phase: bool = _setting(False, "§2.4 filter in both directions, not causally")
@@ -113,6 +111,8 @@ class Config:
                 raise Refusal(f"{name} is {value}; choose from {within[0]} to {within[1]}")
         if not self.channels or len(set(self.channels)) < len(self.channels):
             raise Refusal("channels must name at least one channel, and each only once")
+        if round(self.window_s * self.rate_hz) < 1:
+            raise Refusal("window_s holds no sample at this rate_hz")
         if self.transformer and self.dim % self.transformer_heads:
             raise Refusal("dim must be a multiple of transformer_heads")
         if self.mask_negatives and self.batch_runs == 1:
@@ -700,20 +700,20 @@ class Evaluation:
         self.words = [word for run in runs for word in compress(run.words, run.included)]
         self.scale = float(model.scale)
         self.target = torch.cat(embedded)
-        self.pred = torch.cat(list(map(model.predict, self.features, self.included)))
+        self.pred = torch.cat(list(map(model.predict, self.features, self.included, strict=True)))
 
     @torch.no_grad()
     def predict(self, masked: Array) -> Tensor:
         """§2.9: the predictions when the EEG of the `masked` (N,) trials is withheld."""
         trials_per_run = [len(features) for features in self.features]
         masks = torch.as_tensor(masked, device=self.device).split(trials_per_run)
-        by_run = map(self.model.predict_masked, self.features, self.included, masks)
+        by_run = map(self.model.predict_masked, self.features, self.included, masks, strict=True)
         return torch.cat(list(by_run))
 
     @torch.no_grad()
     def leave_one_out(self) -> Tensor:
         """Beyond S6.1: each prediction with only its own EEG withheld."""
-        by_run = map(self.model.leave_one_out, self.features, self.included)
+        by_run = map(self.model.leave_one_out, self.features, self.included, strict=True)
         return torch.cat(list(by_run))
 
     def loss(self) -> float:

@@ -4,8 +4,6 @@
 input raises ValueError with the cause. The imports wait for the first call, since torch is slow.
 """
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +18,10 @@ def load(place: str | Path, preset: str = "quick", **options: Any) -> list[Run]:
     """A data folder or one recording as runs: filtered and after rejection, with no targets."""
     from study.decoders.jobs import make_job
 
-    job = make_job(place, preset, **options)
-    return job.data.study(job.config).runs
+    job = make_job(place, preset, **{"device": "cpu", **options})
+    study = job.data.study(job.config)
+    is_kept = [not part.why_left_out for part in study.parts for _ in part.runs]
+    return [run for run, kept in zip(study.runs, is_kept, strict=True) if kept]
 
 
 def fit(data: str | Path, out: str | Path, preset: str | None = None, **options: Any) -> Any:

@@ -1,7 +1,5 @@
 """The `silentread` command. Heavy imports wait for a subcommand, so that --help is instant."""
 
-from __future__ import annotations
-
 import argparse
 import csv
 import os
@@ -177,7 +175,7 @@ def check(data: Path, **options: Any) -> int:
     from study.decoders.jobs import make_job
 
     detect_mains = "mains_hz" not in options  # for each recording, since some may be unreadable
-    job = make_job(data, **{"mains_hz": 50, **options})
+    job = make_job(data, device="cpu", **{"mains_hz": 50, **options})
     return check(job.data, job.config, detect_mains)
 
 
@@ -189,6 +187,7 @@ def analyse_flags(parser: Parser) -> None:
     parser.add_argument("--out", type=Path, required=True, help="a new folder for the answer")
     add_jobs_flag(parser)
     add_reading_flags(parser)
+    add_device_flags(parser)
     defaults = replace(PRESETS["quick"], high_pass_hz=HIGH_PASS_HZ)
     add_setting_flags(parser, SETTINGS.__contains__, [defaults])
 
@@ -402,6 +401,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def console() -> int:
     """The `silentread` program. Unlike `main`, it may restart itself, and start workers unasked."""
+    for stream in (sys.stdout, sys.stderr):  # a pipe on Windows would have a code page
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     os.environ.setdefault("TQDM_MININTERVAL", "0.5" if sys.stderr.isatty() else "30")
     os.environ.setdefault(*NO_SPINNING)
     trains = sys.argv[1:2] in (["reproduce"], ["fit"], ["sweep"])

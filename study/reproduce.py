@@ -1,7 +1,5 @@
 """Each of the paper's questions, with the fewest fits that answer it, and then the report."""
 
-from __future__ import annotations
-
 import shutil
 import zipfile
 from dataclasses import replace

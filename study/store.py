@@ -3,8 +3,6 @@
 `import study` imports this file, so torch and the hub's locks are imported where they are used.
 """
 
-from __future__ import annotations
-
 import ast
 import csv
 import errno
@@ -20,7 +18,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from study.text import Refusal, cell
 
@@ -32,7 +30,6 @@ if TYPE_CHECKING:
 FORMAT = 3
 
 WORKSHOP = ".partial-"
-Content = TypeVar("Content")
 
 ROOT = Path(__file__).parent.parent
 METHOD_FILES = ("dsi24.py", "llama_embed.py", "silentread.py", "eval.py")
@@ -211,14 +208,16 @@ class Damaged(Refusal):
     """A stored file cannot be read."""
 
 
-def if_whole(read: Callable[[Path], Content], path: Path) -> Content | None:
+def if_whole[Content](read: Callable[[Path], Content], path: Path) -> Content | None:
     """read(path), or None if the file is missing or damaged."""
     with suppress(FileNotFoundError, Damaged):
         return read(path)
     return None
 
 
-def cached(path: Path, read: Callable[[Path], Content], make: Callable[[], object]) -> Content:
+def cached[Content](
+    path: Path, read: Callable[[Path], Content], make: Callable[[], object]
+) -> Content:
     """read(path), after one process has called `make` if the file is missing or damaged."""
     content = if_whole(read, path)
     if content is not None:

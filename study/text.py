@@ -1,7 +1,5 @@
 """Numbers, tables and refusals as text, for the terminal and for Markdown alike."""
 
-from __future__ import annotations
-
 import errno
 import importlib
 import math
@@ -42,7 +40,7 @@ def one_line(error: BaseException, flags: Collection[str] = LESS_MEMORY) -> str 
     if isinstance(error, OSError) and error.errno != errno.ENOMEM:
         return printable(error)
     torch_says_so = isinstance(error, RuntimeError) and re.search(
-        r"out of memory|allocate memory|bad_alloc|ALLOC_FAILED", str(error)
+        r"out of memory|not enough memory|allocate memory|bad_alloc|ALLOC_FAILED", str(error)
     )
     if isinstance(error, MemoryError | OSError) or torch_says_so:
         which = "the GPU's memory" if re.search("CUDA|CUBLAS|CUDNN", str(error)) else "memory"
@@ -114,4 +112,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """A Markdown table whose columns also line up as plain text."""
     widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    return "\n".join(
+        f"| {' | '.join(map(str.ljust, line, widths, strict=True))} |" for line in lines
+    )

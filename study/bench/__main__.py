@@ -1,7 +1,5 @@
 """python -m study.bench [NAME ...] [--text FILE]. With no name, every step against its peer."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Callable
 from functools import partial

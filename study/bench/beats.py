@@ -1,7 +1,5 @@
 """Made-up runs in which markers with other codes keep the words' beat. No --event is given."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 import numpy as np

@@ -1,7 +1,5 @@
 """How often the ladder is fooled, its false alarms, its power and its cost, on real targets."""
 
-from __future__ import annotations
-
 import resource
 import time
 from pathlib import Path

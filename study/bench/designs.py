@@ -1,7 +1,5 @@
 """Made-up studies as labs design them, through `analyse` from end to end. All EEG is simulated."""
 
-from __future__ import annotations
-
 import re
 import tempfile
 from collections import Counter

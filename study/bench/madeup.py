@@ -1,7 +1,5 @@
 """Made-up decoders whose knowledge is known, for the tests and the benchmark of the ladder."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

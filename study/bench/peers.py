@@ -4,8 +4,6 @@ Every side runs in a process of its own, in the fastest precision that the proce
 the command line's settings, and the peer as a user would run it.
 """
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import resource
@@ -158,7 +156,7 @@ def permutation_score(pred: Tensor, target: Tensor, word: Array, run: Array) -> 
         within = [rows[i : i + 512] for rows in runs for i in range(0, len(rows), 512)]
         for rows, pool in [*((x, x) for x in (*within, *mixed)), *((mates[x], x) for x in mixed)]:
             own = torch.from_numpy(metrics.codes(word[pool]))
-            candidates = F.normalize(target[pool]).T / 0.07
+            candidates = F.normalize(target[torch.from_numpy(pool)]).T / 0.07
             for order in (rows, *(rng.permutation(rows) for _ in range(10))):
                 mass = (F.normalize(pred[order]) @ candidates).softmax(1) @ F.one_hot(own).float()
                 hits.append(((mass > mass.gather(1, own[:, None])).sum(1) < 10).float().mean())

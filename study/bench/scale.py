@@ -1,7 +1,5 @@
 """Time and memory at the paper's size, and with large montages."""
 
-from __future__ import annotations
-
 import json
 import re
 import shutil

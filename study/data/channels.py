@@ -4,8 +4,6 @@ Names are as `dsi24.site` gives them. Eye channels follow the text, and a trigge
 the word, so either would fake a result if it entered unnoticed.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -36,6 +34,12 @@ TEN_FIVE = re.compile(
 NUMBERED = re.compile(r"[A-Z]{0,3}[ _]?\d+[A-Z]{0,2}", re.I)  # as in E17, B32 and 3LB
 FEWEST_TEN_FIVE = 4  # such names, to take it that they are the montage
 HEAD_RADIUS_M = 0.095
+GEODESIC_EYES = {  # by a net's size: the electrodes beside and below the eyes
+    32: range(29, 33),
+    64: range(61, 65),
+    128: range(125, 129),
+    256: (226, 230, 234, 238, 241, 244, 248, 252),
+}
 
 
 def is_trigger(name: str) -> bool:
@@ -47,14 +51,23 @@ def ear_clips(names: Collection[str]) -> list[str]:
     return [] if "A3" in names else [name for name in dsi24.EARS if name in names]
 
 
+def geodesic_eyes(names: Sequence[str]) -> list[str]:
+    """A geodesic net names its electrodes E1, E2, ..., and its reference may come last."""
+    numbers = [int(name[1:]) for name in names if re.fullmatch(r"E\d+", name)]
+    if len(numbers) <= len(names) / 2:
+        return []
+    size = min((size for size in GEODESIC_EYES if size + 1 >= max(numbers)), default=0)
+    return [f"E{number}" for number in GEODESIC_EYES.get(size, ())]
+
+
 def scalp(names: Sequence[str]) -> list[str]:
     """Of the channels that a file types as EEG, those whose names do not say otherwise.
 
     In a montage that is named by the 10-5 system, and not numbered, any other name is some other
     input.
     """
-    ears = ear_clips(names)
-    kept = [name for name in names if name not in ears and not NOT_SCALP.fullmatch(name)]
+    others = ear_clips(names) + geodesic_eyes(names)
+    kept = [name for name in names if name not in others and not NOT_SCALP.fullmatch(name)]
     standard = [name for name in kept if TEN_FIVE.fullmatch(name)]
     numbered = [name for name in kept if NUMBERED.fullmatch(name) and name not in standard]
     is_enough = len(standard) >= FEWEST_TEN_FIVE or len(standard) > len(kept) / 2
@@ -108,7 +121,7 @@ def _positions(names: Sequence[str], own: Mapping[str, Array]) -> Any:
     is_ten_five = sum(bool(TEN_FIVE.fullmatch(name)) for name in names) > len(names) / 2
     if not is_ten_five:  # names such as C1 and F2 are then only numbers in some other montage
         return mne.channels.make_dig_montage({})
-    return mne.channels.make_standard_montage("standard_1005")
+    return mne.channels.make_standard_montage("colin27_1005")
 
 
 def placed(names: Sequence[str], own: Mapping[str, Array]) -> Any:

@@ -1,7 +1,5 @@
 """Everything that is wrong with a data folder or a recording, and what mends it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """A data folder as runs: each recording is prepared once, in the cache."""
 
-from __future__ import annotations
-
 import json
 import math
 import sys
@@ -38,6 +36,7 @@ class Part(NamedTuple):
     runs: list[Run]
     shown: Shown
     fingerprint: Array  # a few hundred samples of the chosen channels, at unit length
+    why_left_out: str  # if it has no trials. Its words stay in the table, so the split stays too.
 
     @classmethod
     def of(cls, recording: Prepared, config: Config) -> Part:
@@ -47,7 +46,13 @@ class Part(NamedTuple):
         x = recording.eeg[:, samples][rows].astype(float).ravel()
         fingerprint = x / (np.linalg.norm(x) or 1)
         shown = prepare.table(recording, runs)
-        return cls(recording, runs, shown, fingerprint)
+        why = ""
+        if all(run.included.sum() < 2 for run in runs):
+            why = (
+                f"every trial is rejected, because {prepare.why_rejected(recording, runs, config)}"
+            )
+            shown.is_trial[:] = False
+        return cls(recording, runs, shown, fingerprint, why)
 
 
 class Study(NamedTuple):
@@ -68,6 +73,10 @@ class Study(NamedTuple):
         trained = {metrics.core(word) for word in self.shown.words[in_train].tolist()}
         words = self.shown.words[in_val].tolist()
         return np.array([metrics.core(word) not in trained for word in words], bool)
+
+    @property
+    def left_out(self) -> list[str]:
+        return [part.recording.name for part in self.parts if part.why_left_out]
 
     def spelled(self, names: Sequence[str]) -> list[str]:
         """Channels as the first recording spells them."""
@@ -100,6 +109,9 @@ def _with_groups(parts: Sequence[Part]) -> list[Run]:
 
 def assemble(parts: Sequence[Part]) -> Study:
     """Refuses a copy, which would count twice and could lie on both sides of the split."""
+    empty = [part for part in parts if part.why_left_out]
+    if len(empty) > len(parts) / 2:
+        raise Refusal(f"{empty[0].recording.name}: {empty[0].why_left_out}")
     first = parts[0]
     fingerprints = np.array([part.fingerprint for part in parts])
     names = [part.recording.name for part in parts]
@@ -251,7 +263,13 @@ class Data:
             recording = self.prepared(source, config)
             self.check_recording(recording)
             parts.append(Part.of(recording, config))
-            if recording.warning and recording.name not in self.told:
-                self.told.add(recording.name)
-                tqdm.write(printable(f"{recording.name}: {recording.warning}"), sys.stderr)
-        return assemble(parts)
+        study = assemble(parts)
+        for part in parts:
+            warning = part.recording.warning
+            if part.why_left_out:
+                warning = f"it is left out: {part.why_left_out}"
+            line = printable(f"{part.recording.name}: {warning}")
+            if warning and line not in self.told:
+                self.told.add(line)
+                tqdm.write(line, sys.stderr)
+        return study

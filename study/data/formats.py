@@ -1,7 +1,5 @@
 """A reader for each format of recording."""
 
-from __future__ import annotations
-
 import json
 import re
 import zipfile
@@ -9,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -33,7 +31,15 @@ def _damaged() -> Iterator[None]:
     except Exception as error:
         if is_refusal(error) or isinstance(error, MemoryError):
             raise
-        raise Refusal(f"it cannot be read ({error}); export it again") from error
+        if isinstance(error.__cause__ or error, UnicodeDecodeError):
+            raise Refusal("it holds text that is not UTF-8; export it again as UTF-8") from error
+        if isinstance(error, FileNotFoundError) and error.filename:
+            raise Refusal(
+                f"it needs {Path(error.filename).name}, which is not there; if that was renamed, "
+                "change the name inside this file too, as in a .vhdr's DataFile and MarkerFile"
+            ) from error
+        cause = re.split(r"[.!?]\s|\n", str(error))[0]  # the rest is advice for programmers
+        raise Refusal(f"it cannot be read ({cause}); export it again") from error
 
 
 def read_csv(path: Path) -> Signal:
@@ -68,8 +74,8 @@ def open_npz(path: Path, required: Sequence[str]) -> dict[str, Array]:
             raise Refusal(f"it unpacks to more than the limit of {MAX_BYTES // 10**9} GB")
         try:
             arrays = {name.lower(): np.asarray(file[name]) for name in file}
-        except ValueError as error:
-            raise Refusal(f"{error}; save plain arrays, with text as dtype str") from None
+        except ValueError:
+            raise Refusal("it holds objects; save plain arrays, with text as dtype str") from None
         for name, x in arrays.items():
             if x.dtype.kind == "S":
                 arrays[name] = np.char.decode(x, "utf-8")
@@ -95,17 +101,35 @@ def read_npz(path: Path) -> Signal:
 # Through MNE
 
 
+def _edf_header(file: BinaryIO) -> tuple[bytes, list[bytes], list[bytes], list[bytes]]:
+    """Its fixed part, and each channel's label, unit and samples in a record."""
+    head = file.read(256)
+    count = int(head[252:256].strip(b"\0"))
+    fields = file.read(256 * count)
+
+    def column(start: int, width: int) -> list[bytes]:
+        return [fields[start * count + width * i :][:width].strip() for i in range(count)]
+
+    return head, column(0, 16), column(96, 8), column(216, 8)
+
+
+def _edf_scales(path: Path) -> Array:
+    """MNE takes a unit for volts unless it is spelled exactly uV or mV."""
+    with path.open("rb") as file:
+        _, labels, units, _ = _edf_header(file)
+    scales = {b"uv": 1e-6, b"UV": 1e-6, b"mv": 1e-3, b"MV": 1e-3}
+    own = [unit for label, unit in zip(labels, units, strict=True) if b"Annotations" not in label]
+    return np.array([scales.get(unit, 1) for unit in own])
+
+
 def _refuse_paused_edf(path: Path) -> None:
     """MNE joins the records of a discontinuous file as if they had no gaps."""
     with path.open("rb") as file:
-        head = file.read(256)
+        head, labels, _, samples = _edf_header(file)
         if head[193:197] != b"DF+D":
             return
-        count = int(head[252:256])
-        fields = file.read(256 * count)
-        labels = [fields[16 * i :][:16] for i in range(count)]
         sample_bytes = 3 if head[0] == 255 else 2
-        sizes = [sample_bytes * int(fields[216 * count + 8 * i :][:8]) for i in range(count)]
+        sizes = [sample_bytes * int(count) for count in samples]
         first = next(i for i, label in enumerate(labels) if b"Annotations" in label)
         starts_s = []
         while len(record := file.read(sum(sizes))) == sum(sizes):
@@ -145,9 +169,26 @@ def _open_with_mne(path: Path) -> Any:
         return mne.read_epochs_eeglab(path)
 
 
-def _with_epoch_labels(signal: Signal, epochs: Any) -> Signal:
+def _eeglab_codes(path: Path) -> list[str]:
+    """Each epoch's event at time zero, where MNE would join all of its events."""
+    content = extra("pymatreader").read_mat(path, ignore_fields=["data"])
+    epochs = content.get("EEG", content).get("epoch")
+    if not isinstance(epochs, dict) or "eventlatency" not in epochs:
+        return []
+    codes = []
+    for kinds, latency_ms in zip(epochs["eventtype"], epochs["eventlatency"], strict=True):
+        distance_ms = np.abs(np.array(latency_ms, float, ndmin=1))
+        at_zero = np.array(kinds, object, ndmin=1)[distance_ms == distance_ms.min()]
+        codes.append(markers.TOGETHER.join(map(str, at_zero)))
+    return codes
+
+
+def _with_epoch_labels(signal: Signal, epochs: Any, path: Path) -> Signal:
     names = {number: name for name, number in epochs.event_id.items()}
     codes = [names.get(number, str(number)) for number in epochs.events[:, 2].tolist()]
+    if path.suffix.lower() == ".set":
+        with _damaged():
+            codes = _eeglab_codes(path) or codes
     signal = replace(signal, annotations=Markers.of(signal.annotations.time_s, codes))
     if epochs.metadata is None:
         return signal
@@ -183,6 +224,7 @@ def read_mne(path: Path) -> Signal:
     with _damaged(), extra("mne").use_log_level("error"):
         data = _open_with_mne(path)
         x = data.get_data()  # with "all", epochs leave out their bad channels
+        scales = _edf_scales(path) if suffix in (".edf", ".bdf") else np.ones(x.shape[-2])
     names = [dsi24.site(label) for label in data.ch_names]
     kinds = data.get_channel_types()
     lines = [i for i, kind in enumerate(kinds) if kind == "stim" or channels.is_trigger(names[i])]
@@ -190,7 +232,7 @@ def read_mne(path: Path) -> Signal:
     if "eeg" not in kinds:
         raise Refusal("it has no EEG channel; set the channels' types")
     signal = from_arrays(
-        (1e6 * x[..., rows, :]).astype(np.float32),
+        (1e6 * scales[rows, None] * x[..., rows, :]).astype(np.float32),
         float(data.info["sfreq"]),
         [data.ch_names[i] for i in rows],
         getattr(data, "tmin", None),
@@ -205,7 +247,7 @@ def read_mne(path: Path) -> Signal:
         positions={name: p for name, p in places.items() if np.isfinite(p).all() and p.any()},
     )
     if signal.epoch_samples:
-        return _with_epoch_labels(signal, data)
+        return _with_epoch_labels(signal, data, path)
 
     if {"STI 014", "STI101"} & set(names):  # MNE's sum of STI 001, STI 002, ..., one for each bit
         lines = [i for i in lines if not re.fullmatch(r"STI ?00\d|STI01\d|STI 01[56]", names[i])]
@@ -218,10 +260,13 @@ def read_mne(path: Path) -> Signal:
 
 
 def sample_clock(stamps_s: Array, rate: float) -> tuple[Array, Array]:
-    """When each sample was taken, from stamps that come in bursts, and where that is unsure."""
+    """When each sample was taken, and where that is unsure.
+
+    Samples are stamped as they arrive, in bursts, so the least late stamps are the true ones.
+    """
     nominal_s = np.arange(len(stamps_s)) / rate
     seconds = np.array_split(np.arange(len(stamps_s)), max(1, int(nominal_s[-1])))
-    lag_s = np.array([np.median(stamps_s[rows] - nominal_s[rows]) for rows in seconds])
+    lag_s = np.array([np.min(stamps_s[rows] - nominal_s[rows]) for rows in seconds])
     unsure = np.r_[False, np.diff(stamps_s) > 0.1]
     for i in np.flatnonzero(np.abs(np.diff(lag_s)) > 0.015):  # a lasting step: samples are missing
         unsure[seconds[i][0] : seconds[i + 1][-1] + 1] = True
@@ -233,6 +278,9 @@ def read_h5(path: Path) -> Signal:
     """One-back targets and false alarms are excluded (§2.2)."""
     with _damaged(), extra("h5py").File(path, "r") as file:
         notes = dict(file["metadata"].attrs)
+        board = str(notes.get("device_type", "dsi24"))
+        if "dsi" not in board.lower():  # another has other rows, and another clock
+            raise Refusal(f"it is from a {board} board, not a DSI-24; export it as npz or EDF")
         labels = {int(row): name for row, name in json.loads(notes["eeg_channel_mapping"]).items()}
         rate = float(notes["eeg_sampling_rate"])
         eeg = file["eeg_data"][:][list(labels)]

@@ -1,7 +1,5 @@
 """A recording's markers, with their codes: from trigger lines and from annotations."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -20,6 +18,7 @@ PORT_BITS = 0xFF  # of a parallel port
 MOST_ONSETS_HZ = 20  # a trigger line that signals more often than this is floating
 FEWEST_SPELLED = 5  # distinct one-word annotations, to take it that annotations spell out text
 LISTED_CODES = 12
+TOGETHER = " / "  # joins the codes of events that share an epoch's time zero
 BAD = "bad|comment/bad(_| boundary)"  # how an annotation starts if it marks a stretch as lost
 BREAK = "edge|boundary|(comment/)?(bad|edge) boundary|new segment"  # and if it marks a pause
 

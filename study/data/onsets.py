@@ -4,8 +4,6 @@
 the log's clock, or by the `onset` that it has already.
 """
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections import Counter

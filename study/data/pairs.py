@@ -1,7 +1,6 @@
 """Which files of a folder are recordings, and which tables belong to each."""
 
-from __future__ import annotations
-
+import glob
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from study.data.words import Reading, Words, from_markers, from_table, read_word
 from study.text import Refusal, extra, naming
 
 WORD_FILES = (".tsv", ".csv", ".txt")  # where a recording has several, in this order
+NEEDED = ("", ".eeg", ".vmrk", ".fdt", *WORD_FILES, *formats.READERS)  # a folder's suffix is ""
 OUR_FILES = ("predictions.npz", "results.csv")
 ASIDE = ("derivatives", "sourcedata")
 BIDS_ASIDE = ("stimuli", "code", "phenotype")
@@ -47,17 +47,18 @@ def stem(path: Path) -> str:
 
 
 def _files(place: Path) -> list[Path]:
-    if not place.is_dir():
-        return sorted(path for path in place.parent.iterdir() if path.is_file())
-    is_bids = (place / "dataset_description.json").exists() or any(place.glob("sub-*/**/eeg"))
-    aside = ASIDE + BIDS_ASIDE if is_bids else ASIDE
-    files = []
-    for path in sorted(place.rglob("*")):
-        parts = path.relative_to(place).parts
-        hidden = any(part.startswith(".") or part in aside for part in parts)
-        if not hidden and path.name not in OUR_FILES and path.is_file():
-            files.append(path)
-    return files
+    """In a folder and all that it links to, or else those that share one recording's name."""
+    if place.is_dir():
+        is_bids = (place / "dataset_description.json").exists() or any(place.glob("sub-*/**/eeg"))
+        aside = {*ASIDE, *BIDS_ASIDE} if is_bids else set(ASIDE)
+        visible = map(Path, glob.glob("**", root_dir=place, recursive=True))
+        paths = [place / path for path in visible if aside.isdisjoint(path.parts)]
+    else:
+        paths = [path for path in place.parent.iterdir() if stem(path) == stem(place)]
+    for path in paths:
+        if path.suffix.lower() in NEEDED and not path.exists():
+            raise Refusal(f"{path} is a link to nothing; fetch it, or remove the link")
+    return sorted(path for path in paths if path.is_file() and path.name not in OUR_FILES)
 
 
 def _recordings(paths: list[Path]) -> list[Path]:
@@ -100,7 +101,7 @@ def _sidecar(recording: Path, suffix: str) -> Path | None:
     mne_bids = extra("mne_bids")
     try:
         path = mne_bids.get_bids_path_from_fname(recording.absolute(), check=False, verbose="error")
-    except (KeyError, RuntimeError, ValueError):  # the name has parts that BIDS does not know
+    except KeyError, RuntimeError, ValueError:  # the name has parts that BIDS does not know
         return None
     found = path.find_matching_sidecar(suffix, ".tsv", on_error="ignore")
     if found is None:
@@ -139,7 +140,7 @@ def find_pairs(place: Path, reading: Reading) -> list[Pair]:
     later_parts = {part for path in first_parts for part in formats.files_of(path)[1:]}
     by_stem: dict[tuple[Path, str], list[Path]] = {}
     for path in files:
-        if path not in later_parts and (place.is_dir() or stem(path) == stem(place)):
+        if path not in later_parts:
             by_stem.setdefault((path.parent, stem(path)), []).append(path)
 
     pairs = []

@@ -1,7 +1,5 @@
 """§2.4 for one recording: filter it once, then cut runs from that for any window and channels."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections import Counter
@@ -91,6 +89,11 @@ class Prepared:
         """The person: a BIDS label in the recording's name, or else the log's subject."""
         label = re.search(r"(?:^|[/_])(sub-[a-zA-Z0-9]+)", self.name)
         return label[1] if label else self.person
+
+    @property
+    def has_one_value(self) -> bool:
+        """Whether each word has one amplitude, in place of an epoch."""
+        return self.epoch_samples == 2
 
     def save(self, path: Path) -> None:
         arrays = {key: x for key, x in vars(self).items() if isinstance(x, np.ndarray)}
@@ -280,6 +283,11 @@ def _check_channels(recording: Prepared, config: Config) -> None:
             f"{recording.name}: the signal varies by {spread_uv:.1g} and looks like volts or "
             "millivolts; give µV"
         )
+    if spread_uv > 1e5:
+        raise Refusal(
+            f"{recording.name}: the signal varies by {spread_uv:.1g} µV, so its unit is missing or "
+            "wrong; export it again with the unit uV"
+        )
 
 
 def why_rejected(recording: Prepared, runs: list[Run], config: Config) -> str:
@@ -295,9 +303,12 @@ def why_rejected(recording: Prepared, runs: list[Run], config: Config) -> str:
             "--channels, or raise --reject-uv"
         )
     if reason in ("outside the recording", "lost samples"):
+        end_s = (recording.epoch_samples - 1) / recording.rate_hz - recording.epoch_zero_s
+        longest_s = int(1000 * (end_s - config.latency_s - config.shift_s) + 1e-6) / 1000
         return (
             f"its {config.window_s:g} s windows and their margins leave the recorded samples or "
             "touch bad stretches; shorten --window-s"
+            + (f" to {longest_s:g}" if 0 < longest_s < config.window_s else "")
         )
     remedies = {
         "excluded": "its words are excluded; see its exclude column",
@@ -312,6 +323,9 @@ def cut_runs(recording: Prepared, config: Config) -> list[Run]:
     """§2.2: runs of one group and about 600 words, with their artefacts rejected."""
     _check_columns(recording, config)
     _check_channels(recording, config)
+    if recording.has_one_value:  # it is one sample, as long as any window
+        onset_s = recording.onset_s * config.window_s
+        recording = replace(recording, rate_hz=1 / config.window_s, onset_s=onset_s)
     whole = silentread.reject(_whole_run(recording, config), config)
     assert whole.reasons is not None
 
@@ -328,19 +342,14 @@ def cut_runs(recording: Prepared, config: Config) -> list[Run]:
             whole,
             onsets=whole.onsets[rows],
             offsets=None if whole.offsets is None else whole.offsets[rows],
-            words=[whole.words[i] for i in rows],
+            words=[whole.words[i] for i in rows.tolist()],
             excluded=~whole.included[rows],
-            reasons=[whole.reasons[i] for i in rows],
+            reasons=[whole.reasons[i] for i in rows.tolist()],
             isi_s=None if np.isnan(isi_s).all() else float(np.nanmedian(isi_s)),
             group=groups[rows[0]] or None,
             name=f"{whole.name} #{number}" if len(parts) > 1 else whole.name,
         )
         runs.append(run)
-    if all(run.included.sum() < 2 for run in runs):
-        raise Refusal(
-            f"{whole.name}: every trial is rejected, because "
-            f"{why_rejected(recording, runs, config)}"
-        )
     return runs
 
 

@@ -1,7 +1,5 @@
 """The table of what was shown. The split, the ladder, `check` and the hours all read it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 

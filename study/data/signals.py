@@ -1,7 +1,5 @@
 """One recording as a `Signal`, whatever its format. `formats` has the readers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -110,9 +108,12 @@ def from_arrays(
     """From µV as (channels, samples), or as (trials, channels, samples) from `tmin` on."""
     labels = [str(label).strip() for label in labels]
     names = [dsi24.site(label) for label in labels]
-    if x.ndim not in (2, 3) or x.shape[-2] != len(names) or x.shape[-1] < 2 or not x.size:
+    if x.ndim not in (2, 3) or x.shape[-2] != len(names) or x.size <= len(names):
         raise Refusal(f"eeg is {x.shape}, not ([trials,] {len(names)} channels, samples)")
-    if not 16 <= rate <= 50_000:
+    if x.shape[-1] == 1:  # one amplitude for each word, which has no time
+        rate = 1
+        tmin = 0
+    elif not 16 <= rate <= 50_000:
         raise Refusal(f"its rate is {rate:g}; give Hz, from 16 to 50,000")
     typed_eeg = [name for i, name in enumerate(names) if is_eeg is None or is_eeg[i]]
     for name in (*channels.scalp(typed_eeg), *dsi24.EARS):

@@ -3,8 +3,6 @@
 Shapes: L words, C channels, S samples, K response components, T samples in a response.
 """
 
-from __future__ import annotations
-
 import re
 import zlib
 from collections.abc import Callable, Iterable

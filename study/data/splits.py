@@ -5,8 +5,6 @@ share text. Then each run is on both sides, and on each the other side's sentenc
 A list with no sentences is cut into stretches. Nobody is held out unless that is asked for.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -28,10 +26,6 @@ class Split(NamedTuple):
     held_out: str  # "text" or "group" for whole runs, or else "item", "sentence" or "stretch"
     fold: Array  # (L,) from 1 to 5: the one in which each word validates
     shares_text: bool = False  # held-out groups read text that other groups did
-
-    @property
-    def numbers(self) -> list[int]:
-        return np.unique(self.fold).tolist()
 
 
 def _dealt(labels: Sequence) -> Array:

@@ -1,7 +1,5 @@
 """Tables as people and their programs save them. Only a column that is asked for can be refused."""
 
-from __future__ import annotations
-
 import csv
 import io
 import math

@@ -1,7 +1,6 @@
 """§2.5 for a whole study: each run's hidden states, computed once and memory-mapped."""
 
-from __future__ import annotations
-
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from eval import core
 from silentread import Array, Config, Run
 from study import store
 from study.data.folder import CODE
+from study.text import Refusal
 
 BATCH_RUNS = 32  # embedded together: this bounds memory, however many runs there are
 
@@ -33,6 +33,19 @@ def _read(path: Path) -> Array:
     if "targets" not in tensors:
         raise store.Damaged(f"{path} is damaged: it holds no targets")
     return tensors["targets"].numpy()
+
+
+def _refuse_shared(runs: Sequence[Run], starts: Array, llm: str) -> None:
+    """`starts` has the first few numbers of each word's target."""
+    target = np.unique(starts, axis=0, return_inverse=True)[1].ravel().tolist()
+    cores = [core(word) for run in runs for word in run.words]
+    words_with = Counter(own for own, _ in set(zip(target, cores, strict=True)))
+    share = np.mean([words_with[own] > 1 for own in target])
+    if share > 0.5:
+        raise Refusal(
+            f"{share:.0%} of the words share their target with another word, since {llm} cuts "
+            "them into the same tokens; name a model that knows their language with --llm"
+        )
 
 
 @dataclass(frozen=True)
@@ -68,6 +81,8 @@ class Embedder:
                         store.save(path, {"targets": states.pop(0)})
 
         states = store.cached(self.folder / how, lambda _: [*map(_read, paths)], embed_missing)
+        if layer == 0:
+            _refuse_shared(runs, np.concatenate([own[:, :8] for own in states]), config.llm)
         return [replace(run, targets=own) for run, own in zip(runs, states, strict=True)]
 
     def linear_targets(self, runs: Sequence[Run], config: Config) -> tuple[list[Array], Array]:
@@ -86,4 +101,6 @@ class Embedder:
         def embed() -> None:
             store.save(path, {"targets": llama_embed.mean_embeddings(words, config.llm)})
 
-        return [store.cached(path, _read, embed)], row
+        table = store.cached(path, _read, embed)
+        _refuse_shared(runs, table[:, :8][row], config.llm)
+        return [table], row

@@ -1,14 +1,11 @@
 """A recording's words: from plain text, a table with a row for each word, or its annotations."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -26,8 +23,6 @@ from study.data.tables import (
     read_text,
 )
 from study.text import Refusal, naming
-
-T = TypeVar("T")
 
 UNKNOWN = "(unknown)"  # stands for each word of a recording that has only markers
 NO_WORD = ("", "n/a", "N/A", "NULL", "NA", "NaN", "nan")  # "null" and "None" are words
@@ -85,6 +80,12 @@ def _check_words(words: Sequence[str], where: Sequence[str] = ()) -> None:
         raise Refusal("it holds no words that pass --where; ask for other values")
     if not words:
         raise Refusal("it holds no words; name the column that has them with --word-column")
+    sentences = [word for word in words if len(word.split()) > 2 or word.endswith("。")]
+    if len(sentences) > len(words) / 2:
+        raise Refusal(
+            f"words such as {sentences[0][:40]!r} are sentences; give a row and an onset for each "
+            "word, or name their column with --word-column"
+        )
     numbered = [word for word in words if word[-1:].isdigit()]
     labels = [word for word in numbered if re.search(r"_\d+_\d+$", word)]
     if labels or len(numbered) > len(words) / 2:
@@ -158,7 +159,7 @@ def _rising(table: Table, name: str) -> Array | None:
 
 def counts_milliseconds(times: Array) -> bool:
     steps = np.diff(times[~np.isnan(times)])
-    return len(steps) > 0 and np.median(steps) > LONGEST_WORD_S
+    return len(steps) > 0 and float(np.median(steps)) > LONGEST_WORD_S
 
 
 def _interval(table: Table, name: str) -> Array | None:
@@ -264,7 +265,7 @@ def from_table(table: Table, reading: Reading) -> Words:
         other_onset = others.seconds("onset")
     unusable: dict[str, str] = {}
 
-    def if_usable(read: Callable[[Table, str], T], name: str) -> T | None:
+    def if_usable[T](read: Callable[[Table, str], T], name: str) -> T | None:
         try:
             return read(table, name)
         except Refusal as error:
@@ -293,7 +294,8 @@ def from_table(table: Table, reading: Reading) -> Words:
 
 def from_markers(sources: Sequence[Markers], prefix: str) -> Words:
     """From the first of the `sources` in which any annotation starts with `prefix`."""
-    pattern = rf"(?:(?:Stimulus|Comment)/)?{re.escape(prefix)}\s*(\S.*?)\s*"  # BrainVision's type
+    before = f"(?:Stimulus/|Comment/|.*{markers.TOGETHER})?"  # the first two are BrainVision's
+    pattern = rf"{before}{re.escape(prefix)}\s*(\S.*?)\s*(?:{markers.TOGETHER}.*)?"
     for source in sources:
         matches = [re.fullmatch(pattern, code, re.I | re.S) for code in source.code.tolist()]
         words = [match[1] for match in matches if match]
@@ -323,7 +325,7 @@ def read_words(path: Path, reading: Reading = Reading()) -> Words:  # noqa: B008
         if table is None:
             raise Refusal(
                 f"no column is named {reading.word_column} (it has "
-                f"{', '.join(likely_header(text)[:30])[:500]}); name the words' column with "
+                f"{', '.join(likely_header(text))}); name the words' column with "
                 "--word-column, or take the words from annotations with --word-prefix"
             )
         return from_table(table, reading)

@@ -3,12 +3,12 @@
 Shapes: L words, N trials, C channels, R components.
 """
 
-from __future__ import annotations
-
 import itertools
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -183,7 +183,8 @@ def cross_validate(job: Job, folder: Path) -> Analysis:
     """Leaves the out-of-fold predictions in `folder`, and the decoder from all trials."""
     study, split, config = job.load()
     with naming(job.data.place):
-        splits.sides(study, split, config)  # refuses what `fit` would
+        first_fold = int(split.fold[study.shown.is_trial].min())
+        splits.sides(study, split, replace(config, fold=first_fold))  # refuses what `fit` would
     found = _decode(job, study, split, config)
     predictions.save(folder / PREDICTIONS, found.folds)
     models.save_model(folder / MODEL, found.decoder, config, job.data.simulated)
@@ -195,9 +196,11 @@ def cross_validate(job: Job, folder: Path) -> Analysis:
     in_time = judged_together(by_part[: len(found.spans_s)])
     by_channel = judged_together(by_part[len(found.spans_s) :])
     curve = [*(ladder.summaries(terms)[0] for terms in found.smaller), overall]
-    hours = study.shown.hours(config.window_s)
 
     recordings = [part.recording for part in study.parts]
+    has_time = not recordings[0].has_one_value
+    hours = study.shown.hours(config.window_s) if has_time else math.nan
+    included = int(study.shown.is_trial.sum())
     repaired = {x.name: [c for c in x.repaired if c in config.channels] for x in recordings}
     reference = study.spelled(recordings[0].reference)
     return Analysis(
@@ -206,10 +209,11 @@ def cross_validate(job: Job, folder: Path) -> Analysis:
         time_course=[
             {"start_s": start_s, "end_s": end_s, **own}
             for (start_s, end_s), own in zip(found.spans_s, in_time, strict=True)
+            if has_time
         ],
         scalp=dict(zip(study.spelled(config.channels), by_channel, strict=True)),
         learning_curve=[
-            {"hours": hours * share, **judged(own)}
+            {"hours": hours * share, "trials": round(included * share), **judged(own)}
             for share, own in zip(found.shares, curve, strict=True)
         ],
         config=config,
@@ -217,12 +221,13 @@ def cross_validate(job: Job, folder: Path) -> Analysis:
         held_out=split.held_out,
         folds=len(found.folds),
         presented=len(study.shown.words),
-        included=int(study.shown.is_trial.sum()),
+        included=included,
         hours=hours,
         validation_read_training_text=split.shares_text,
         key=job.key,
         options=job.options,
         channels=study.spelled(config.channels),
+        left_out=study.left_out,
         cut_epochs=any(x.epoch_samples for x in recordings),
         reference=channels.reference_in_words(config.reference, reference),
         repaired={name: study.spelled(own) for name, own in repaired.items() if own},

@@ -1,7 +1,5 @@
 """A saved decoder on a new recording: the ten best words for each trial."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple

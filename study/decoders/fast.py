@@ -8,8 +8,6 @@ while the layers are exactly the stock ones and have no hook. Otherwise the mode
 so an edit to the model always takes effect.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -34,6 +32,7 @@ STRIP = 128  # queries that attend together
 
 
 def attach(model: nn.Module) -> None:
+    torch.backends.nnpack.set_flags(False)  # without oneDNN torch would take it, and it is slower
     for module in model.modules():
         if type(module).forward is nn.Sequential.forward:
             module.forward = partial(block_forward, module)  # type: ignore[method-assign]
@@ -139,7 +138,8 @@ class NormEluDropout(torch.autograd.Function):
 
 
 def is_stock_block(block: Any) -> bool:
-    if len(block) != 4 or not all(map(is_stock, block, (Conv1d, BatchNorm1d, ELU, Dropout))):
+    stock = Conv1d, BatchNorm1d, ELU, Dropout
+    if len(block) != len(stock) or not all(map(is_stock, block, stock, strict=True)):
         return False
     conv, norm, elu, drop = block
     plain_padding = conv.padding_mode == "zeros" and not isinstance(conv.padding, str)

@@ -3,8 +3,6 @@
 A finished fit is reused, an unfinished one goes on, and another's is never overwritten.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -87,6 +85,7 @@ def fit(job: Job) -> Result:
         key=job.key,
         options=job.options,
         channels=study.spelled(config.channels),
+        left_out=study.left_out,
         title=job.title,
         preset=job.preset,
         experiment=job.experiment,
@@ -266,9 +265,10 @@ def command(
         pool.filter(job)
         if not every_fold:
             return fit_once(job)
+        study, split, _ = job.load()
         folds = [
             job.varied(replace(job.config, fold=k), folder=out / f"fold-{k}", every_fold=False)
-            for k in job.load()[1].numbers
+            for k in np.unique(split.fold[study.shown.is_trial]).tolist()
         ]
         todo = [fold for fold in folds if not finished(fold)]
         list(pool.each_fit(fit_once, todo))

@@ -1,7 +1,5 @@
 """What to fit and where: data, settings, a device and a folder, from a preset and the options."""
 
-from __future__ import annotations
-
 import math
 import os
 from dataclasses import asdict, dataclass, field, fields, replace

@@ -6,8 +6,6 @@ the data comes from one pass over the trials.
 Shapes: L words, N trials, C channels, F features, V distinct targets, W their width, R components.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

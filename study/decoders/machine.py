@@ -1,8 +1,7 @@
 """The device, the precision, and this worker's share of a sweep."""
 
-from __future__ import annotations
-
 import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -35,29 +34,50 @@ def _variable(name: str, default: int) -> int:
     return int(os.environ.get(name, default))
 
 
+def _why_unusable(device: str) -> str | None:
+    """torch counts a GPU whose driver is too old, or for which it has no kernels."""
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        cause = str(error).strip().split("\n")[0].split(". ")[0]
+        return (
+            f"torch cannot use the GPU {device} ({cause}); update its driver, or install a build "
+            "of torch that fits it"
+        )
+    return None
+
+
 def choose(device: str | None = None, precision: str = "auto") -> Machine:
     """CUDA when present (one GPU to a worker), and bfloat16 where the hardware has it."""
     if precision not in ("auto", *DTYPES):
         raise Refusal(f"precision is {precision!r}; choose auto, float32 or bfloat16")
     gpus = torch.cuda.device_count()
-    if device in (None, "cuda") and torch.cuda.is_available():
+    is_asked_for = device is not None
+    if device in (None, "cuda") and gpus:
         local_rank = _variable("LOCAL_RANK", _variable("SLURM_LOCALID", 0))
         device = f"cuda:{local_rank % gpus}"
     device = device or "cpu"
+    if device != "cpu" and device not in (f"cuda:{index}" for index in range(gpus)):
+        raise Refusal(f"there is no device {device}: torch sees the cpu and {gpus} GPUs")
+    if device != "cpu" and (problem := _why_unusable(device)):
+        if is_asked_for:
+            raise Refusal(f"{problem}, or give --device cpu")
+        print(f"silentread: {problem}; the CPU is used", file=sys.stderr)
+        device = "cpu"
+
     if device == "cpu":
         capabilities = torch.cpu.get_capabilities()
         in_hardware = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
         may_use = torch.backends.cpu.get_cpu_capability() == "AVX512"  # a user can hold it back
-        has_bfloat16 = in_hardware and may_use
-    elif device in (f"cuda:{index}" for index in range(gpus)):
+        has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+        has_bfloat16 = in_hardware and may_use and has_onednn
+    else:
         torch.cuda.set_device(device)
         # cuDNN's default for float32 is TF32, which keeps only 10 bits of the mantissa.
         torch.backends.cudnn.allow_tf32 = precision != "float32"
         if precision == "float32":
             torch.backends.cuda.matmul.allow_tf32 = False
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        raise Refusal(f"there is no device {device}: torch sees the cpu and {gpus} GPUs")
     fastest = torch.bfloat16 if has_bfloat16 else torch.float32
     return Machine(torch.device(device), DTYPES.get(precision, fastest), precision)
 

@@ -1,7 +1,5 @@
 """A trained model and an unfinished fit's checkpoint, as files."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from pathlib import Path
 

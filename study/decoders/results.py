@@ -1,7 +1,5 @@
 """What a fit leaves in result.json and an analysis in analysis.json, and words for the settings."""
 
-from __future__ import annotations
-
 import json
 import math
 import sys
@@ -91,6 +89,7 @@ class Record:
     key: str  # names the data, the settings and the code together
     options: dict[str, object] = field(default_factory=dict)  # as the user gave them
     channels: list[str] = field(default_factory=list)  # as the files spell them
+    left_out: list[str] = field(default_factory=list)  # recordings with no trials
     format: int = store.FORMAT
     versions: dict[str, str] = field(default_factory=_versions)
 
@@ -150,9 +149,9 @@ class Analysis(Record):
     people: dict[str, Scores]  # empty if the recordings name nobody
     time_course: list[Scores]  # with `start_s` and `end_s`, from the start of the window
     scalp: dict[str, Scores]
-    learning_curve: list[Scores]  # with the `hours` that each fold's decoder was trained on
+    learning_curve: list[Scores]  # with the `hours` and `trials` that a fold was trained on
     folds: int
-    hours: float  # of recording
+    hours: float  # of recording; NaN where each word has one amplitude
     cut_epochs: bool = False  # which were not filtered here
     reference: str = ""
     repaired: dict[str, list[str]] = field(default_factory=dict)  # channels, by recording

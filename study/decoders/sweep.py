@@ -1,7 +1,5 @@
 """The grids of S3, and running many fits: skip what is done, and go on past a failure."""
 
-from __future__ import annotations
-
 import itertools
 import sys
 import time
@@ -218,7 +216,8 @@ def command(
         replace(job, keep_model=keep_models) for job in make_jobs(number, data, out, **options)
     ]
     print(f"Sweep {number} under the {every[0].preset} preset.", flush=True)
-    with Workers(jobs, [job.config for job in every], every[0].machine) as pool:
+    worker, workers = machine.share()
+    with Workers(jobs, [job.config for job in every], every[0].machine, workers > 1) as pool:
         if dry_run:
             for job in every:
                 print(f"{'done ' if finished(job) else 'to do'}  {job.title}")
@@ -230,7 +229,6 @@ def command(
             return 0
         with machine.leaving_together():
             prepare([job for job in every if not finished(job)], pool)
-            worker, workers = machine.share()
             failed = run_all(every[worker::workers], pool)
             gather(out)
 

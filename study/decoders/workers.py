@@ -4,8 +4,6 @@ Threads that share a small tensor wait for each other, all the more beside other
 their number changes the last digits. Processes do neither.
 """
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import signal
@@ -18,7 +16,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -26,7 +24,7 @@ from tqdm import tqdm
 from silentread import Config
 from study.data.folder import Source
 from study.decoders.jobs import CODE, Job
-from study.decoders.machine import Machine, share
+from study.decoders.machine import Machine
 from study.text import Refusal
 
 AUTO = 0  # as many workers as the cores and the memory allow; only the console command asks for it
@@ -39,8 +37,6 @@ THREAD_VARIABLES = (
 )
 WORTH_WORKERS_BYTES = 200e6  # of recordings to filter
 KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
-Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
 
 _ticks: Any = None  # in a worker: a count of finished steps that the parent's bar shows
 
@@ -52,9 +48,10 @@ def tick() -> None:
 
 
 def _memory_bytes() -> float:
-    """The machine's memory, or a container's share of it."""
+    """The machine's memory, or a container's or a Slurm job's share of it."""
     known = hasattr(os, "sysconf") and "SC_PHYS_PAGES" in os.sysconf_names
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if known else 8e9
+    total = min(total, 2**20 * float(os.environ.get("SLURM_MEM_PER_NODE", 0)) or total)
     limit = Path("/sys/fs/cgroup/memory.max")
     share = limit.read_text().strip() if limit.exists() else "max"
     return min(total, float(share)) if share.isdigit() else total
@@ -82,6 +79,7 @@ def _start_worker(ticks: Any, threads: int) -> None:
     global _ticks
     _ticks = ticks
     torch.set_num_threads(threads)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed worker would leak
 
     def end_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
@@ -90,7 +88,7 @@ def _start_worker(ticks: Any, threads: int) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
 
 
-def _call(function: Callable[[Item], Outcome], item: Item, code: str) -> Outcome:
+def _call[Item, Outcome](function: Callable[[Item], Outcome], item: Item, code: str) -> Outcome:
     if code != CODE:
         raise Refusal("the source was edited as the workers started; run the command again")
     return function(item)
@@ -122,7 +120,10 @@ def _as_workers_start(threads: int) -> Iterator[None]:
 class Workers:
     """`jobs` processes, started when first needed. With None, all work is done in this one."""
 
-    def __init__(self, jobs: int | None, configs: Sequence[Config], machine: Machine) -> None:
+    def __init__(
+        self, jobs: int | None, configs: Sequence[Config], machine: Machine, launched: bool = False
+    ) -> None:
+        """A process that was `launched` beside others starts no more, unless it is asked to."""
         if jobs is not None and not 0 <= jobs <= 1024:
             raise Refusal(f"jobs is {jobs}; choose from 1 to 1024")
         cores = torch.get_num_threads()
@@ -130,8 +131,7 @@ class Workers:
         needed = max(map(_fit_bytes, configs))
         may_tune = jobs is not None  # a plain call from Python leaves the process as it is
         if jobs == AUTO:
-            has_launcher = share()[1] > 1
-            jobs = None if has_launcher else max(1, min(cores, int(memory // needed)))
+            jobs = None if launched else max(1, min(cores, int(memory // needed)))
         self.count = jobs or 1
         self.is_parallel = jobs is not None
         on_cpu = machine.device.type == "cpu"
@@ -164,7 +164,7 @@ class Workers:
                     self._pool.submit(int)
         return self._pool
 
-    def each(
+    def each[Item, Outcome](
         self, function: Callable[[Item], Outcome], items: Sequence[Item], name: str, ticks: int = 0
     ) -> Iterator[Outcome]:
         """function(item) as each finishes. The bar counts items, or else calls of `tick`."""
@@ -186,7 +186,7 @@ class Workers:
                     "finished work is kept"
                 ) from None
 
-    def each_fit(
+    def each_fit[Outcome](
         self, function: Callable[[Job], Outcome], jobs: Sequence[Job]
     ) -> Iterator[Outcome]:
         if not self.trains:

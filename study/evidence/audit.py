@@ -3,8 +3,6 @@
 Each fold is scored in its own space. Only then are the trials' terms pooled.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

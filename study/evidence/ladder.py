@@ -13,8 +13,6 @@ To add a rung, name it in RUNGS, write a function for its columns as `_length` i
 `_regressors`. `verdict` says which rungs a verdict rests on.
 """
 
-from __future__ import annotations
-
 import math
 import re
 import zlib

@@ -3,8 +3,6 @@
 A cross-validation is a list of `Predictions`, one for each fold. In a file they lie end to end.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path

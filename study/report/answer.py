@@ -1,7 +1,6 @@
 """An analysis as five questions, for the terminal and as a page. It claims only what is shown."""
 
-from __future__ import annotations
-
+import math
 import shlex
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -94,6 +93,8 @@ def _peaks(analysis: Analysis, points: Mapping[str, Scores], noun: str, most: in
 
 def _when(analysis: Analysis) -> str:
     course = analysis.time_course
+    if not course:
+        return "One amplitude for each word cannot tell."
     points = {f"{x['start_s']:z.2f} to {x['end_s']:z.2f} s": x for x in course}
     peaks = _peaks(analysis, points, "time point", 1)
     if analysis.config.lock != "onset":
@@ -106,6 +107,10 @@ def _when(analysis: Analysis) -> str:
             "zero-phase filter, or a word that the reader could already see or expect."
         )
     return f"{peaks} Times count from the word's onset."
+
+
+def _unit(analysis: Analysis) -> str:
+    return "trials" if math.isnan(analysis.hours) else "hours"
 
 
 def _more_data(analysis: Analysis) -> str:
@@ -122,8 +127,9 @@ def _more_data(analysis: Analysis) -> str:
     if most[f"{key}_low"] > least[key] and most[key] > (1 + RISE) * half[key]:
         finding = "Probably: the learning curve still rises."
     values = text.listed([text.number(point[key], 3) for point in curve])
-    hours = text.listed([f"{point['hours']:.2f}" for point in curve])
-    return f"{finding} Trained on {hours} hours, d′ {sides[-1]} is {values}."
+    unit = _unit(analysis)
+    amounts = text.listed([f"{point[unit]:,.{2 if unit == 'hours' else 0}f}" for point in curve])
+    return f"{finding} Trained on {amounts} {unit}, d′ {sides[-1]} is {values}."
 
 
 def _methods(analysis: Analysis, safe: Safe) -> str:
@@ -153,18 +159,24 @@ def _methods(analysis: Analysis, safe: Safe) -> str:
         for value in as_list(None if given is False else given):
             command += [flag] if value is True else [flag, str(value)]
     baseline = "less the 100 ms before its onset" if config.baseline else "with no baseline"
+    amount = f"{analysis.hours:.2f} hours"
+    trial = f"{config.window_s:g} s, locked to a word's {config.lock}, {baseline}"
+    features = "the window's means over 20 ms"
+    if not analysis.time_course:
+        amount = features = "the given amplitudes"
+        trial = "one word"
     sentences = [
-        f"We analysed {analysis.hours:.2f} hours of {'simulated ' * analysis.simulated}EEG at "
+        f"We analysed {amount} of {'simulated ' * analysis.simulated}EEG at "
         f"{text.count(len(analysis.channels), 'channel')} ({', '.join(analysis.channels)}), "
         f"against {analysis.reference}.",
         filters,
         repaired,
-        f"A trial was {config.window_s:g} s, locked to a word's {config.lock}, {baseline}. Trials "
-        f"that passed {config.reject_uv:g} µV, touched lost samples or were marked for exclusion "
-        f"were rejected, which left {analysis.included:,} of {analysis.presented:,} words.",
+        f"A trial was {trial}. Trials that passed {config.reject_uv:g} µV, touched lost samples or "
+        f"were marked for exclusion were rejected, which left {analysis.included:,} of "
+        f"{analysis.presented:,} words.",
         "A linear decoder (regularised canonical correlation, with up to 16 components) predicted "
-        f"each word's embedding ({config.llm}, layer {config.layer}) from the window's means over "
-        "20 ms, standardised within each person. Any channels past 64, or dimensions past 576, "
+        f"each word's embedding ({config.llm}, layer {config.layer}) from {features}, "
+        "standardised within each person. Any channels past 64, or dimensions past 576, "
         "were reduced to that many principal components. The shrinkage was chosen inside the "
         f"training folds, and each trial was scored once, in {analysis.folds} folds.",
         describe.held_out(analysis),
@@ -234,8 +246,9 @@ def _paint(figure: Any, analysis: Analysis, name: str) -> None:
         course = {(x["start_s"] + x["end_s"]) / 2: x for x in analysis.time_course}
         figures.chart(figure.add_subplot(), sides(course), True, "time (s)", "d′")
     elif name == "learning_curve":
-        curve = {x["hours"]: x for x in analysis.learning_curve if x["hours"]}
-        figures.chart(figure.add_subplot(), sides(curve), True, "hours trained on", "d′")
+        unit = _unit(analysis)
+        curve = {x[unit]: x for x in analysis.learning_curve if x[unit]}
+        figures.chart(figure.add_subplot(), sides(curve), True, f"{unit} trained on", "d′")
         figures.log_axis(figure.axes[0])
     elif info := find_spec("mne") and channels.placed([*map(dsi24.site, analysis.scalp)], {}):
         figures.scalp_maps(figure, sides(analysis.scalp), info)
@@ -249,7 +262,7 @@ def write(analysis: Analysis, folder: Path) -> Path:
     parts = [f"# {describe.marked('Word decoding in this study', analysis.simulated)}"]
     for name, paragraphs in _answers(analysis, text.escaped).items():
         parts += [f"## {QUESTIONS[name]}", *paragraphs]
-        if name not in tables:
+        if not tables.get(name):
             continue
         rows = [row | {"simulated": analysis.simulated} for row in tables[name]]
         store.write_csv(folder / f"{name}.csv", rows)

@@ -1,7 +1,5 @@
 """Scores as tables and plain sentences, for the terminal and for Markdown alike."""
 
-from __future__ import annotations
-
 import math
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -231,6 +229,8 @@ def held_out(record: Record) -> str:
     sentence = f"Validation held out {HELD_OUT[record.held_out]}."
     if record.validation_read_training_text:
         sentence += " They read the training text: this tests new people, not new text."
+    if record.left_out:
+        sentence += f" Every trial was rejected in {text.listed(record.left_out)}."
     return sentence
 
 
@@ -270,7 +270,7 @@ def fit(result: Result, is_new: bool, folder: Path) -> str:
         {"linear": result.linear},
         "The network's gains are read at its best epoch, and its ladder and selection-free gain at "
         "the last. Without a transformer, the gains from position and preceding EEG are zero by "
-        f"construction. {held_out(result)}",
+        f"construction. {text.printable(held_out(result))}",
         f"Channels: {text.printable(' '.join(result.channels))}",
     )
     return (

@@ -1,7 +1,5 @@
 """The three kinds of picture: ladders, charts and scalp maps. They need the `plot` extra."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Callable, Mapping

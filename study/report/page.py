@@ -1,7 +1,5 @@
 """report.md, from whatever fits a folder holds, and its short form for the terminal."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -75,7 +73,7 @@ def _summary(study: Fits, safe: Callable[[object], str]) -> list[str]:
     sentences = [
         f"{text.count(len(study), 'fit')} of {text.count(first.config.epochs, 'epoch')} under the "
         f"{first.preset} preset, on up to {max(fit.presented for fit in study):,} words, with "
-        f"targets from {safe(first.config.llm)}. {describe.held_out(first)}"
+        f"targets from {safe(first.config.llm)}. {safe(describe.held_out(first))}"
     ]
     if first.folds:
         sentences.append(f"A fit pools {len(first.folds)} folds.")

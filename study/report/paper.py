@@ -8,8 +8,6 @@ each row's `values`.
 A factor is the name of a setting, or "cell" for the layer and the transformer together.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import re

@@ -56,7 +56,7 @@ def test_the_inputs_are_the_channels_that_mne_bids_types_as_eeg(tmp_path, marked
 
 def test_the_signal_is_as_mne_repairs_and_references_it(tmp_path, marked):
     (run,) = load(tmp_path, channels="all", reference="T3,T4", word_prefix="word/")
-    marked.pick("eeg").set_montage("standard_1005").interpolate_bads()
+    marked.pick("eeg").set_montage("colin27_1005").interpolate_bads()
     expected = 1e6 * marked.set_eeg_reference(["T3", "T4"]).get_data()
     np.testing.assert_allclose(run.eeg, dsi24.clean(expected, RATE), atol=1e-3)
 

@@ -35,7 +35,10 @@ MONTAGES = {  # the scalp, then everything else
     "BioSemi 64": (montage("biosemi64"), BIOSEMI_SPARES),
     "BioSemi 128": (montage("biosemi128"), [*BIOSEMI_SPARES, "LO1", "IO2"]),
     "BioSemi 256": (montage("biosemi256"), BIOSEMI_SPARES),
-    "EGI": ([f"E{i}" for i in range(1, 129)], ["VREF", "Vertex Reference", "DIN1", "ECG"]),
+    "EGI": (
+        [f"E{i}" for i in range(1, 125)],
+        ["E125", "E126", "E127", "E128", "VREF", "Vertex Reference", "DIN1", "ECG"],
+    ),
     "Easycap, numbered": ([*map(str, range(1, 61)), "Cz"], ["IO", "x_dir", "AUX1", "Photo"]),
     "Neuroscan": ([*NAMES, "CB1", "FCZ", "M1"], ["HEO", "VEO", "EKG", "EMG", "Trigger"]),
     "ANT": ("1Z 2Z 3Z 1L 2L 1R 2R 1LB 1RB".split(), ["VEOGL", "HEOGR", "BIP1", "sample_counter"]),
@@ -153,7 +156,7 @@ def test_scalp_electrodes_named_like_ears_are_no_reference(tmp_path):
 @pytest.mark.parametrize("spoilt_uv", [0, 900, np.nan])
 def test_a_bad_channel_is_interpolated_as_by_mne(tmp_path, spoilt_uv):
     eeg = brain(ONSET_S)
-    raw = raw_array(eeg, bads=["C3", "T6"]).set_montage("standard_1005")
+    raw = raw_array(eeg, bads=["C3", "T6"]).set_montage("colin27_1005")
     eeg[[NAMES.index("C3"), NAMES.index("T6")]] *= spoilt_uv
     recorded(tmp_path, eeg=eeg, bads=["C3", "T6"])
     assert_same_signal(*load(tmp_path), raw.interpolate_bads())
@@ -177,7 +180,8 @@ def test_a_files_own_positions_serve_a_numbered_montage(tmp_path):
     raw = recorded(tmp_path, names, bads=["E7"]).set_montage("GSN-HydroCel-32")
     raw.save(tmp_path / "a_raw.fif", overwrite=True)
     (run,) = load(tmp_path, channels="all")
-    expected = dsi24.clean(1e6 * raw.interpolate_bads().get_data(["E7"])[0], RATE)
+    raw.interpolate_bads(exclude=["E29", "E30", "E31", "E32"])  # those are at the eyes
+    expected = dsi24.clean(1e6 * raw.get_data(["E7"])[0], RATE)
     np.testing.assert_allclose(run.eeg[run.channels.index("E7")], expected, atol=1e-3)
 
 
@@ -205,7 +209,7 @@ def test_a_sparse_montage_is_repaired_or_refused_but_never_breaks(tmp_path, name
 
 def test_a_table_marks_channels_bad_in_any_format(tmp_path):
     eeg = brain(ONSET_S)
-    raw = raw_array(eeg, bads=["T3"]).set_montage("standard_1005")
+    raw = raw_array(eeg, bads=["T3"]).set_montage("colin27_1005")
     np.savez(tmp_path / "a_raw.npz", eeg=eeg, rate=RATE, channels=NAMES)
     write_words(tmp_path / "a.tsv", 12, onset=ONSET_S)
     write_table(tmp_path / "a_channels.tsv", {"name": ["T7"], "status": ["bad"]})

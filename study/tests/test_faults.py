@@ -236,6 +236,7 @@ def test_float32_on_a_gpu_is_not_tf32(monkeypatch, precision, allowed):
     answers = dict(device_count=1, is_available=True, set_device=None, is_bf16_supported=True)
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+    monkeypatch.setattr(machine, "_why_unusable", lambda device: None)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", not allowed)
     machine.choose("cuda", precision)
     assert torch.backends.cudnn.allow_tf32 == allowed

@@ -158,11 +158,8 @@ def test_decoding_without_a_words_file_does_not_guess_among_codes(unlabelled, ti
 
 def test_hdf5_with_bursts_a_gap_and_the_one_back_task(tmp_path):
     sample, onsets = np.delete(np.arange(24000), range(12000, 12300)), np.arange(900, 23000, 330)
-    stamps_s = (
-        900
-        + sample / 600 * 1.0001
-        + np.random.default_rng(0).uniform(-0.015, 0.015, 2000)[sample // 12]
-    )
+    late_s = np.random.default_rng(0).exponential(0.003, 2000)[sample // 12]
+    stamps_s = 900 + (sample // 12 * 12 + 11) / 600 * 1.0001 + late_s  # as each burst arrives
     write_h5(
         tmp_path / "a.h5",
         noise(len(sample)),
@@ -176,7 +173,7 @@ def test_hdf5_with_bursts_a_gap_and_the_one_back_task(tmp_path):
     assert run.excluded[[3, 5, 33, 34]].all()
     assert run.excluded.sum() < 10
     assert run.isi_s == 0.1
-    assert np.abs(sample[run.onsets] - onsets)[run.included].max() <= 4  # the stamps err by 9
+    assert np.abs(sample[run.onsets] - onsets)[run.included].max() <= 1  # the stamps err by 7
 
 
 def test_cut_epochs_keep_their_rate_and_never_borrow_from_a_neighbour(tmp_path):
@@ -242,7 +239,7 @@ def test_bad_data_are_named_before_any_training(tmp_path, capsys, quick):
     faults = {
         "volts": (good / 1e6, "looks like volts"),
         "nan": (np.where(np.arange(19)[:, None] == 9, np.nan, good), "Cz has NaN"),
-        "loud": (good * 100, "every trial is rejected"),
+        "loud": (good[::-1] * 100, "windows pass 100 µV"),
         "turned": (good.T, "19 channels, samples"),
         "alone": (good, "cannot split"),
     }

@@ -61,7 +61,7 @@ def test_no_sentence_or_item_is_ever_in_two_folds(orders, items):
     split = splits.assign(study_of(texts, **{"item": label} if items else {}), Config())
     assert split.held_out == ("item" if items else "sentence")
     assert folds_of_each(label, split.fold) == {1}
-    assert split.numbers == [1, 2, 3, 4, 5]
+    assert set(split.fold) == {1, 2, 3, 4, 5}
 
 
 def test_pauses_end_sentences_that_have_no_full_stop():

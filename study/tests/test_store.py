@@ -123,7 +123,7 @@ def test_a_key_is_blind_to_comments_and_to_the_wording_of_refusals(project, tmp_
 )
 def test_a_key_sees_an_edit_to_any_wing_that_decides_a_result(project, tmp_path, name):
     before = project()
-    edit(tmp_path / f"study/{name}.py", "import annotations\n", "import annotations\nX = ''\n")
+    edit(tmp_path / f"study/{name}.py", "import numpy as np\n", "import numpy as np\nX = ''\n")
     assert project() != before
 
 
