@@ -24,20 +24,33 @@ def load(place: str | Path, preset: str = "quick", **options: Any) -> list[Run]:
     return [run for run, kept in zip(study.runs, is_kept, strict=True) if kept]
 
 
+def sides(
+    data: str | Path, preset: str | None = None, **options: Any
+) -> tuple[list[Run], list[Run]]:
+    """The training and the validation runs that `fit` would use, with their targets and people."""
+    from study.data import splits
+    from study.decoders.jobs import make_job
+
+    job = make_job(data, preset, **options)
+    study, split, config = job.load()
+    train, val = map(study.runs_with, splits.sides(study, split, config))
+    return job.embedder.with_targets(train, config), job.embedder.with_targets(val, config)
+
+
 def fit(data: str | Path, out: str | Path, preset: str | None = None, **options: Any) -> Any:
-    """Train and score one decoder in the folder `out`. Returns the dict that result.json holds."""
+    """Train and score a decoder in `out`. Returns what result.json holds, or a list for seeds."""
     from study.decoders.fit import command
 
-    result, _ = command(data, Path(out), preset=preset, **options)
-    return result.as_json()
+    results = [fit.as_json() for fit, *_ in command(data, Path(out), preset=preset, **options)]
+    return results if len(results) > 1 else results[0]
 
 
 def predict(
     fit_folder: str | Path, recording: str | Path, words: str | Path | None = None, **options: Any
 ) -> Decoded:
-    """A saved fit on a recording: the ten best words for each of its words.
+    """A saved fit on a recording or a data folder: the ten best words for each word shown.
 
-    The candidates are the recording's own words, or those in the text file `words`.
+    The candidates are each run's own words, or those in the text file `words`.
     """
     from study.decoders import decode
 

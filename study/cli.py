@@ -7,7 +7,8 @@ import platform
 import re
 import signal
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,7 +65,9 @@ def add_jobs_flag(parser: Parser) -> None:
     parser.add_argument("--jobs", type=int, metavar="N", default=None, help=help)
 
 
-def add_training_flags(parser: Parser, without: Collection[str] = (), levels: bool = False) -> None:
+def add_training_flags(
+    parser: Parser, without: Collection[str] = (), levels: Collection[str] = ()
+) -> None:
     help = "where results go (default: results)"
     parser.add_argument("--out", type=Path, default=Path("results"), help=help)
     add_jobs_flag(parser)
@@ -90,9 +93,9 @@ def add_setting_flags(
     parser: Parser,
     is_wanted: Callable[[str], bool],
     presets: Sequence[object] = (),
-    levels: bool = False,
+    levels: Collection[str] = (),
 ) -> None:
-    """A flag for each wanted field of Config. With `levels`, each flag collects a list."""
+    """A flag for each wanted field of Config. Those named in `levels` collect a list."""
     from silentread import Config
     from study.decoders.jobs import PRESETS
     from study.decoders.results import in_words
@@ -106,13 +109,13 @@ def add_setting_flags(
             help="the paper's model with Llama-3.1-8B (the default on your data), or a narrow one "
             "with SmolLM2-135M (the default on the simulator)",
         )
-    action = "append" if levels else "store"
     parsers: dict[str, Any] = {"channels": str, "isi_s": seconds_or_both, "fold": fold_or_all}
     for setting in fields(Config):
         name = setting.name
         if not is_wanted(name):
             continue
         flag = name.replace("_", "-")
+        action = "append" if name in levels else "store"
         defaults = dict.fromkeys(in_words(getattr(preset, name)) for preset in presets)
         default = (
             "50, or 60 if the data hum there" if name == "mains_hz" else "; quick: ".join(defaults)
@@ -204,20 +207,21 @@ def analyse(data: Path, out: Path, **options: Any) -> None:
 
 def fit_flags(parser: Parser) -> None:
     parser.add_argument("data", type=Path, help="a data folder")
-    add_training_flags(parser)
+    add_training_flags(parser, levels=["seed"])
 
 
 def fit(data: Path, out: Path, **options: Any) -> None:
     from study.decoders.fit import command
     from study.report import describe
 
-    print(describe.fit(*command(data, out, **options), out))
+    print("\n\n".join(describe.fit(*own) for own in command(data, out, **options)))
 
 
 def decode_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("fit_folder", metavar="folder", type=Path, help="a folder that holds a saved model")
-    add("recording", type=Path, help="a recording, with its words file beside it if it has one")
+    add("recording", metavar="data", type=Path, help="a data folder, or one recording")
+    add("--out", type=Path, metavar="FILE", help="save the predictions there, for audit")
     add("--words", type=Path, help="a text file of candidate words (layer-0 fits only)")
     add("--latency-s", type=float, metavar="X", help="from trigger to word (default: the fit's)")
     add_reading_flags(parser)
@@ -228,39 +232,51 @@ def decode(**options: Any) -> None:
     decoded = study.predict(**options)
     writer = csv.writer(sys.stdout, delimiter="\t", lineterminator="\n")
     trial = "trial (simulated)" if decoded.simulated else "trial"
-    writer.writerow([trial, "shown", "status", *(f"best {rank}" for rank in range(1, 11))])
-    for number, (shown, best) in enumerate(zip(decoded.shown, decoded.best, strict=True), 1):
-        status = "decoded" if best else "excluded"
-        writer.writerow([number, text.cell(shown), status, *map(text.cell, best)])
+    first = 0 if options["recording"].is_dir() else 1  # one recording needs no column of names
+    ranks = [f"best {rank}" for rank in range(1, 11)]
+    writer.writerow(["recording", trial, "shown", "status", *ranks][first:])
+    numbers: Counter[str] = Counter()
+    for name, shown, best in zip(decoded.recording, decoded.shown, decoded.best, strict=True):
+        numbers[name] += 1
+        row = [name, numbers[name], shown, "decoded" if best else "excluded", *best]
+        writer.writerow(map(text.cell, row[first:]))
+    sys.stdout.flush()
+    if decoded.note:
+        print(printable(decoded.note), file=sys.stderr)
+    if decoded.trials:
+        trials = text.count(decoded.trials, "simulated trial" if decoded.simulated else "trial")
+        score = f"{decoded.top10:.1f}% in {trials}; chance is {decoded.chance:.1f}%"
+        print(f"Top-10 accuracy: {score}.", file=sys.stderr)
 
 
 def audit_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add(
-        "first",
-        metavar="predictions",
-        type=Path,
-        help="an npz file with pred, target, words and run",
-    )
-    add("other", type=Path, nargs="?", default=None, help="a second decoder's, on the same trials")
+    help = "an npz file with pred, target, words and run, or a fit's folder"
+    add("first", metavar="predictions", type=Path, help=help)
+    add("other", type=Path, nargs="?", default=None, help="a second one, to compare with it")
     add("--json", dest="as_json", action="store_true", help="print every score as JSON")
 
 
 def audit(first: Path, other: Path | None, as_json: bool = False) -> None:
-    from study.evidence import audit, predictions
+    from study.evidence import audit, compare, predictions
     from study.report import describe
 
+    seeds = predictions.load_seeds(first)
     if other:
-        found = audit.compare(predictions.load(first), predictions.load(other))
+        found = compare.compare(seeds, predictions.load_seeds(other))
         page = f"{describe.comparison(found)}\n\nA is {printable(first)}\nB is {printable(other)}"
+    elif len(seeds) > 1:
+        raise text.Refusal(f"{first} holds several seeds; name one's folder, or a second method's")
     else:
         with text.naming(first):
-            found = audit.audit(predictions.load(first))
+            found = audit.audit(seeds[0])
         page = describe.audit(found)
     print(store.to_json(found).strip() if as_json else page)
 
 
 def sweep_flags(parser: Parser) -> None:
+    from silentread import Config
+
     add = parser.add_argument
     add("number", type=int, choices=(1, 2, 3), help="which sweep of S3")
     add("data", type=Path, help="a data folder")
@@ -272,7 +288,7 @@ def sweep_flags(parser: Parser) -> None:
         help="only filter and embed, for all the fits",
     )
     add("--keep-models", action="store_true", help="keep each new fit's model and predictions")
-    add_training_flags(parser, levels=True)
+    add_training_flags(parser, levels=vars(Config()))
 
 
 def sweep(**options: Any) -> int:
@@ -328,9 +344,11 @@ COMMANDS = {
     ),
     "simulate": Command(simulate, simulate_flags, "write a data folder of simulated runs"),
     "check": Command(check, check_flags, "list the problems of a data folder or one recording"),
-    "fit": Command(fit, fit_flags, "train and score one decoder"),
-    "decode": Command(decode, decode_flags, "give a saved fit's ten best words for each trial"),
-    "audit": Command(audit, audit_flags, "score any decoder's predictions against the controls"),
+    "fit": Command(fit, fit_flags, "train and score a decoder, once for each --seed"),
+    "decode": Command(
+        decode, decode_flags, "a saved decoder's ten best words for each trial, and their score"
+    ),
+    "audit": Command(audit, audit_flags, "score any decoder against the controls, or compare two"),
     "sweep": Command(
         sweep, sweep_flags, "run a grid of S3; a setting's flag, repeated at will, gives its levels"
     ),
@@ -364,6 +382,14 @@ def flags_of(chosen: str) -> list[str]:
     return re.findall(r"--[\w-]+", parser.format_usage())
 
 
+def _refuse_repeats(argv: Sequence[str], options: Mapping[str, object]) -> None:
+    """argparse would keep the last. A flag that may be repeated has collected a list."""
+    names = [re.sub("^--(no-)?|=.*", "", word) for word in argv if word.startswith("--")]
+    for name, times in Counter(names).items():
+        if times > 1 and not isinstance(options.get(name.replace("-", "_")), list):
+            raise text.Refusal(f"--{name} is given more than once, and can act only once")
+
+
 def _run(argv: Sequence[str], owns_process: bool) -> int:
     interrupted = []
 
@@ -376,6 +402,7 @@ def _run(argv: Sequence[str], owns_process: bool) -> int:
         if owns_process and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, on_ctrl_c)
         options = vars(parser_for(chosen).parse_args(argv))
+        _refuse_repeats(argv, options)
         if owns_process and options.get("jobs", 1) is None:
             options["jobs"] = 0  # as many as fit
         failures = COMMANDS[options.pop("command")].run(**options)

@@ -20,6 +20,7 @@ def main() -> None:
         "look-alikes": partial(controls.look_alikes, args.text),
         "false-alarms": partial(controls.false_alarms, args.text),
         "power": partial(controls.power, args.text),
+        "comparisons": partial(controls.comparisons, args.text),
         "ladder": partial(controls.cost, args.text),
         "designs": designs.design_alone,
         "null-studies": designs.null_studies,

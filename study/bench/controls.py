@@ -75,6 +75,19 @@ def power(prose: Path | None, seeds: int = 40) -> str:
     return text.table(["trials", "verdict is word"], rows)
 
 
+def comparisons(prose: Path | None, count: int = 200) -> str:
+    """How often `audit A B` names a winner, by either of its two rungs, and how often it is A."""
+    corpus = real_targets(prose)
+    corpus = corpus._replace(target=corpus.target[:, -16:])
+    rows = []
+    for strength in (1.0, 0.5):
+        found = [madeup.comparison(corpus, seed, strength) for seed in range(count)]
+        named = sum({x["better"], x["better_beyond_length"]} != {"neither"} for x in found)
+        wins = sum(x["better"] == "A" for x in found)
+        rows.append([f"{strength:.0%}", str(named), str(wins)])
+    return text.table([f"B's share of A's d′ ({count} comparisons)", "any winner", "A wins"], rows)
+
+
 def cost(prose: Path | None) -> str:
     corpus = real_targets(prose)
     rng = np.random.default_rng(0)

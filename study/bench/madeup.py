@@ -8,7 +8,9 @@ from numpy.random import Generator
 
 import eval as metrics
 from eval import Array
-from study.evidence import ladder
+from study.evidence import ladder, predictions
+from study.evidence.audit import Folds, Scores
+from study.evidence.compare import compare
 
 
 class Text(NamedTuple):
@@ -138,3 +140,21 @@ def verdict_on(name: str, text: Text, seed: int) -> str:
     rng = np.random.default_rng(seed)
     part = design(text, rng)
     return ladder.verdict(ladder_of(predict(part, rng), part))
+
+
+def comparison(text: Text, seed: int, strength_of_b: float = 1.0) -> Scores:
+    """Three seeds of a method against three of another, whose d′ is that share of the first's.
+
+    All share the noise of the EEG. A seed has noise of its own, and a strength that varies by 15%.
+    """
+    rng = np.random.default_rng(seed)
+    part = excerpt(text, 5, 560, rng)
+    of_eeg = noise(part, rng)
+
+    def fitted(strength: float) -> Folds:
+        signal = 0.1 * strength * rng.normal(1, 0.15) * part.target / part.target.std()
+        pred = signal + of_eeg + noise(part, rng) / 2
+        arrays = dict(pred=pred, target=part.target, words=part.words, run=part.run)
+        return predictions.from_arrays(arrays)
+
+    return compare(*([fitted(strength) for _ in range(3)] for strength in (1.0, strength_of_b)))

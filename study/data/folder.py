@@ -4,9 +4,11 @@ import json
 import math
 import sys
 import zipfile
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,6 +57,17 @@ class Part(NamedTuple):
         return cls(recording, runs, shown, fingerprint, why)
 
 
+class Seen(NamedTuple):
+    """What a saved decoder has met. It holds no name, and its words are checksums."""
+
+    fingerprints: list[list[float]]  # of the recordings that trained it or chose its epoch
+    texts: list[list[str]]  # of each run, the trials that trained it
+
+
+def checksums(words: Iterable[str]) -> list[str]:
+    return [str(zlib.crc32(metrics.core(word).encode(errors="replace"))) for word in words]
+
+
 class Study(NamedTuple):
     """A data folder. Run r of `runs` has the rows of `shown` whose `run` is r."""
 
@@ -68,11 +81,21 @@ class Study(NamedTuple):
         pairs = zip(self.runs, by_run, strict=True)
         return [replace(run, excluded=~own) for run, own in pairs if own.any()]
 
-    def is_new(self, in_train: Array, in_val: Array) -> Array:
-        """For each validation trial, whether no training trial has its core word."""
-        trained = {metrics.core(word) for word in self.shown.words[in_train].tolist()}
-        words = self.shown.words[in_val].tolist()
-        return np.array([metrics.core(word) not in trained for word in words], bool)
+    @property
+    def part_of(self) -> Array:
+        """(L,) each word's place in `parts`."""
+        return np.arange(len(self.parts)).repeat([len(part.shown.words) for part in self.parts])
+
+    def seen(self, in_train: Array, used: Array) -> Seen:
+        """By a decoder that trained on these (L,) trials, and `used` those in any way."""
+        fingerprints = [self.parts[i].fingerprint.tolist() for i in np.unique(self.part_of[used])]
+        runs = self.runs_with(in_train)
+        return Seen(fingerprints, [checksums(compress(run.words, run.included)) for run in runs])
+
+    def is_new(self, seen: Seen, is_trial: Array) -> Array:
+        """For each of these trials, whether no training trial had its core word."""
+        trained = set().union(*seen.texts)
+        return np.array([word not in trained for word in checksums(self.shown.words[is_trial])])
 
     @property
     def left_out(self) -> list[str]:

@@ -26,12 +26,12 @@ from study.data import channels, splits
 from study.data.folder import Study
 from study.decoders import linear, models
 from study.decoders.jobs import Job, later_words, make_job
-from study.decoders.results import ANALYSIS, MODEL, PREDICTIONS, Analysis
+from study.decoders.results import ANALYSIS, MODEL, Analysis
 from study.decoders.workers import Workers
 from study.evidence import audit, ladder, predictions
 from study.evidence.audit import Scores, judged, judged_together
 from study.evidence.ladder import Terms
-from study.evidence.predictions import Predictions
+from study.evidence.predictions import PREDICTIONS, Predictions
 from study.text import Refusal, naming
 
 BEFORE_BINS = 10  # the time course starts this many bins before the window: 0.2 s
@@ -152,7 +152,7 @@ def _decode(job: Job, study: Study, split: splits.Split, config: Config) -> Foun
             scale=metrics.CLIP_SCALE,
             later_words=later,
             simulated=job.data.simulated,
-            is_new=study.is_new(is_trial & ~in_val, in_val),
+            is_new=study.is_new(study.seen(is_trial & ~in_val, is_trial), in_val),
         )
         folds.append(predicted)
 
@@ -187,7 +187,8 @@ def cross_validate(job: Job, folder: Path) -> Analysis:
         splits.sides(study, split, replace(config, fold=first_fold))  # refuses what `fit` would
     found = _decode(job, study, split, config)
     predictions.save(folder / PREDICTIONS, found.folds)
-    models.save_model(folder / MODEL, found.decoder, config, job.data.simulated)
+    seen = study.seen(study.shown.is_trial, study.shown.is_trial)
+    models.save_model(folder / MODEL, found.decoder, config, job.data.simulated, seen)
 
     scores = audit.ladder_scores(found.folds, found.terms)
     with suppress(metrics.Refusal):  # no pool has the eleven distinct words that a top ten needs

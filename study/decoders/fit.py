@@ -1,10 +1,9 @@
-"""`silentread fit`. One function, `fit`, takes a job to its folder; folds are a list of jobs.
+"""`silentread fit`: one function takes a job to its folder. Folds and seeds are lists of jobs.
 
 A finished fit is reused, an unfinished one goes on, and another's is never overwritten.
 """
 
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,12 +21,13 @@ from study.data import splits
 from study.data.folder import Study
 from study.data.shown import Shown
 from study.decoders import fast, linear, models, workers
-from study.decoders.jobs import CODE, Job, later_words, make_job
-from study.decoders.results import MODEL, PREDICTIONS, RESULT, Result
+from study.decoders.jobs import CODE, Job, as_list, later_words, make_job
+from study.decoders.results import MODEL, RESULT, Result
 from study.decoders.workers import Workers
 from study.evidence import audit, predictions
 from study.evidence.audit import Folds, Scores
-from study.evidence.predictions import Predictions
+from study.evidence.compare import compare
+from study.evidence.predictions import PREDICTIONS, Predictions
 from study.text import Refusal, naming
 
 LINEAR_PREDICTIONS = f"linear/{PREDICTIONS}"
@@ -43,33 +43,25 @@ def fit(job: Job) -> Result:
     train = job.embedder.with_targets(study.runs_with(in_train), config)
     val = job.embedder.with_targets(study.runs_with(in_val), config)
     baseline = _linear(job, study, split, in_train, in_val, config)
-    shown = baseline.shown
 
     model, epoch, history = _train(job, train, val, config)
     best = silentread.Evaluation(model, val, config, job.machine.dtype)
-    trials = best.target, best.words, best.run, best.scale, config.seed, shown.group[shown.is_trial]
+    trials = best.target, best.words, best.run, best.scale, config.seed, baseline.trials.group
     probes = metrics.probes(best.predict, *trials, best.position, best.leave_one_out())
     if job.keep_model:
-        models.save_model(job.folder / MODEL, model, config, job.data.simulated)
+        seen = study.seen(in_train, used=in_train | in_val)
+        models.save_model(job.folder / MODEL, model, config, job.data.simulated, seen)
 
     _, state = models.load_checkpoint(job.folder / CHECKPOINT)
     model.load_state_dict(state.last)
-    last = network_predictions(model, val, shown, config, job.machine.dtype)
-    about: Any = {
-        "later_words": later_words(study, config),
-        "simulated": job.data.simulated,
-        "is_new": study.is_new(in_train, in_val),
-    }
+    about = {name: getattr(baseline, name) for name in ("later_words", "simulated", "is_new")}
+    last = network_predictions(model, val, baseline.shown, job, **about)
     network = replace(
         last,
         pred=best.pred.cpu().numpy(),
         target=best.target.cpu().numpy(),
         scale=best.scale,
-        last_pred=last.pred,
-        last_scale=last.scale,
-        **about,
     )
-    baseline = replace(baseline, **about)
     scores, linear_scores = _score(job, [network], [baseline])
 
     used = np.isin(study.shown.run, study.shown.run[in_train | in_val])
@@ -136,33 +128,52 @@ def _train(job: Job, train: list[Run], val: list[Run], config: Config) -> silent
 
 @torch.no_grad()
 def network_predictions(
-    model: Decoder, runs: list[Run], shown: Shown, config: Config, dtype: torch.dtype
+    model: Decoder, runs: list[Run], shown: Shown, job: Job, **about: Any
 ) -> Predictions:
-    out = silentread.Evaluation(model, runs, config, dtype)
+    """`about` has the other fields of `Predictions`."""
+    out = silentread.Evaluation(model, runs, job.config, job.machine.dtype)
     states = (torch.as_tensor(run.targets).float().to(out.device) for run in runs)
+    pred = out.pred.cpu().numpy()
     return Predictions(
         shown=shown,
-        pred=out.pred.cpu().numpy(),
+        pred=pred,
         target=out.target.cpu().numpy(),
         shown_target=torch.cat([model.embed_target(x).cpu() for x in states]).numpy(),
         scale=out.scale,
-        masked_pred=out.leave_one_out().cpu().numpy() if config.transformer else None,
+        last_pred=pred,
+        last_scale=out.scale,
+        masked_pred=out.leave_one_out().cpu().numpy() if job.config.transformer else None,
+        **about,
     )
 
 
 def _linear(
     job: Job, study: Study, split: splits.Split, in_train: Array, in_val: Array, config: Config
 ) -> Predictions:
+    """Train the linear decoder, save it with any model, and predict the validation trials."""
     used = in_train | in_val
     targets, row = job.embedder.linear_targets(study.runs, config)
     x = linear.features(study.runs_with(used), config)
     trials = linear.Trials(x, targets, row[used], job.machine.device)
     fold = np.where(in_train, split.fold, 0)[used]
     decoder, _ = trials.train([trials.moments(fold == k) for k in np.unique(fold[fold > 0])])
+    seen = study.seen(in_train, used=in_train)
+    if job.keep_model:
+        own = trials.unreduced(decoder), replace(config, transformer=False)
+        models.save_model(job.folder / "linear" / MODEL, *own, job.data.simulated, seen)
+
     shown, rows = linear.with_embedding(study.shown, targets, row).marked(in_val)
     target = decoder.embed_target(trials.y).numpy()[row[rows]]
-    pred = decoder.predict(trials.x[in_val[used]]).numpy()
-    return Predictions(shown, pred, target[shown.is_trial], target, metrics.CLIP_SCALE)
+    return Predictions(
+        shown=shown,
+        pred=decoder.predict(trials.x[in_val[used]]).numpy(),
+        target=target[shown.is_trial],
+        shown_target=target,
+        scale=metrics.CLIP_SCALE,
+        later_words=later_words(study, config),
+        simulated=job.data.simulated,
+        is_new=study.is_new(seen, in_val),
+    )
 
 
 def _score(job: Job, network: Folds, baseline: Folds) -> tuple[Scores, Scores]:
@@ -172,7 +183,7 @@ def _score(job: Job, network: Folds, baseline: Folds) -> tuple[Scores, Scores]:
         predictions.save(job.folder / LINEAR_PREDICTIONS, baseline)
     seed = job.config.seed
     scores = audit.score(network, seed) | audit.by_frequency(network, seed)
-    scores |= audit.prefixed("over_linear_", audit.compare(network, baseline)["difference"])
+    scores |= audit.prefixed("over_linear_", compare([network], [baseline])["difference"])
     return scores, audit.score(baseline, seed)
 
 
@@ -225,8 +236,17 @@ def fit_once(job: Job) -> tuple[Result, bool]:
 # The command
 
 
-def _pool(job: Job, folds: Sequence[Job]) -> Result:
+def _folds(job: Job) -> list[Job]:
+    study, split, _ = job.load()
+    return [
+        job.varied(replace(job.config, fold=k), folder=job.folder / f"fold-{k}", every_fold=False)
+        for k in np.unique(split.fold[study.shown.is_trial]).tolist()
+    ]
+
+
+def _pool(job: Job) -> Result:
     """The scores of the folds' joined predictions, in which every trial is scored once."""
+    folds = _folds(job)
     own = [Result.read(fold.folder / RESULT) for fold in folds]
     network, baseline = (
         [p for fold in folds for p in predictions.load(fold.folder / name)]
@@ -253,25 +273,35 @@ def _pool(job: Job, folds: Sequence[Job]) -> Result:
 
 
 def command(
-    data: str | Path, out: Path, jobs: int | None = None, **options: Any
-) -> tuple[Result, bool]:
-    """The result of one fold or of all, and whether it is new."""
+    data: str | Path, out: Path, jobs: int | None = None, seed: Any = None, **options: Any
+) -> list[tuple[Result, bool, Path]]:
+    """For each seed: the result of one fold or of all, whether it is new, and its folder."""
     every_fold = options.get("fold") == "all"
     if every_fold:
         del options["fold"]
-    job = replace(make_job(data, **options), folder=out, every_fold=every_fold)
-    with Workers(jobs, [job.config] * FOLDS, job.machine) as pool:
+    base = replace(make_job(data, **options), folder=out, every_fold=every_fold)
+
+    def with_seed(seed: int, folder: Path) -> Job:
+        return base.varied(replace(base.config, seed=seed), folder=folder)
+
+    seeds = dict.fromkeys(as_list(seed) or [base.config.seed])
+    by_seed = [with_seed(n, out / f"seed-{n}" if len(seeds) > 1 else out) for n in seeds]
+    for job in by_seed:
         _claim(job)
-        pool.filter(job)
-        if not every_fold:
-            return fit_once(job)
-        study, split, _ = job.load()
-        folds = [
-            job.varied(replace(job.config, fold=k), folder=out / f"fold-{k}", every_fold=False)
-            for k in np.unique(split.fold[study.shown.is_trial]).tolist()
-        ]
-        todo = [fold for fold in folds if not finished(fold)]
-        list(pool.each_fit(fit_once, todo))
-    with store.lock(out / RESULT):
-        earlier = finished(job)
-        return earlier or _pool(job, folds), earlier is None
+    for path in [*out.glob(RESULT), *out.glob(f"seed-*/{RESULT}")]:  # a folder holds one method
+        _claim(with_seed(Result.read(path).config.seed, path.parent))
+
+    is_new = [not finished(job) for job in by_seed]
+    with Workers(
+        jobs, [base.config] * len(seeds) * (FOLDS if every_fold else 1), base.machine
+    ) as pool:
+        pool.filter(base)
+        fits = sum(map(_folds, by_seed), []) if every_fold else by_seed
+        todo = [job for job in fits if not finished(job)]
+        list(pool.each_fit(fit_once, todo) if len(fits) > 1 else map(fit_once, todo))
+
+    found = []
+    for job, new in zip(by_seed, is_new, strict=True):
+        with store.lock(job.folder / RESULT):
+            found.append((finished(job) or _pool(job), new, job.folder))
+    return found

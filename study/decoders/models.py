@@ -10,6 +10,7 @@ from torch import Tensor
 import silentread
 from silentread import Checkpoint, Config, Decoder, Run
 from study import store
+from study.data.folder import Seen
 from study.decoders.linear import Linear
 from study.decoders.results import stored_config
 from study.text import Refusal
@@ -45,8 +46,10 @@ def signature(weights: dict[str, Tensor], config: Config) -> tuple[Decoder, list
     return model, torch.cat([out.pred, out.target]).flatten().tolist()
 
 
-def save_model(path: Path, model: Decoder | Linear, config: Config, simulated: bool) -> None:
-    notes = {"config": asdict(config), "simulated": simulated}
+def save_model(
+    path: Path, model: Decoder | Linear, config: Config, simulated: bool, seen: Seen
+) -> None:
+    notes = {"config": asdict(config), "simulated": simulated, "seen": seen}
     if isinstance(model, Linear):
         store.save(path, model._asdict(), decoder="linear", **notes)
     else:
@@ -54,14 +57,15 @@ def save_model(path: Path, model: Decoder | Linear, config: Config, simulated: b
         store.save(path, weights, outputs=signature(weights, config)[1], **notes)
 
 
-def load_model(path: Path) -> tuple[Decoder | Linear, Config, bool]:
-    """The decoder, its settings, and whether it learned from simulated EEG."""
+def load_model(path: Path) -> tuple[Decoder | Linear, Config, bool, Seen | None]:
+    """The decoder, its settings, whether it learned from simulated EEG, and what it has met."""
     weights, notes = store.load(path)
+    seen = Seen(*notes["seen"]) if "seen" in notes else None  # formats 1 and 2 do not know
     config = stored_config(notes["config"])
     for name in set(notes["config"]) - set(asdict(config)):
         raise Refusal(f"{path} was fitted with the setting {name}, which Config no longer has")
     if notes.get("decoder") == "linear":
-        return Linear(**weights), config, notes["simulated"]
+        return Linear(**weights), config, notes["simulated"], seen
     if notes["format"] == 1:  # its convolutions were 2-D, with a height of 1
         weights = {name: x.squeeze(2) if x.ndim == 4 else x for name, x in weights.items()}
     try:
@@ -76,7 +80,7 @@ def load_model(path: Path) -> tuple[Decoder | Linear, Config, bool]:
             f"{path} was fitted with another model than the one now in silentread.py; undo the "
             "edit, or fit again"
         )
-    return model, config, notes["simulated"]
+    return model, config, notes["simulated"], seen
 
 
 def save_checkpoint(path: Path, key: str, state: Checkpoint) -> None:

@@ -15,7 +15,6 @@ from study.evidence.audit import Scores
 RESULT = "result.json"
 ANALYSIS = "analysis.json"
 MODEL = "model.safetensors"
-PREDICTIONS = "predictions.npz"
 NO_VISUAL = tuple(name for name in CHANNELS if name not in ("O1", "O2", "T5", "T6"))  # §2.10
 
 

@@ -1,4 +1,4 @@
-"""Any decoder's predictions, scored against the controls, and two decoders against each other.
+"""Any decoder's predictions, scored against the controls.
 
 Each fold is scored in its own space. Only then are the trials' terms pooled.
 """
@@ -16,7 +16,6 @@ from study.data.shown import Shown, join
 from study.evidence import ladder
 from study.evidence.ladder import COLUMNS, NEW_WORDS, OWN, Terms
 from study.evidence.predictions import Predictions
-from study.text import Refusal
 
 ENDS = ("", "_low", "_high")
 Folds = Sequence[Predictions]
@@ -59,30 +58,26 @@ def gains(folds: Folds, seed: int = 0) -> Scores:
     return metrics.summary((with_intervals, others), *labels, inflation=min(len(folds), 2))
 
 
-def _ladder_input(p: Predictions, kept: Array) -> tuple[Array, Array, Shown, int]:
-    """For the (N,) trials that are `kept`, at the last epoch.
+def among(folds: Folds, kept: Sequence[Array]) -> Folds:
+    """`kept` has for each fold the (N,) trials to use."""
+    return [p.among(own) for p, own in zip(folds, kept, strict=True) if own.any()]
 
-    The decoders are the model and, for a sequence model, what a trial's own EEG adds to it.
-    """
+
+def _ladder_input(p: Predictions) -> tuple[Array, Array, Shown, int]:
+    """At the last epoch: the model and, for a sequence model, what a trial's own EEG adds to it."""
     pred = p.at_last_epoch().pred
     decoders = [pred] if p.masked_pred is None else [pred, pred - p.masked_pred]
-    is_trial = p.shown.is_trial.copy()
-    is_trial[p.shown.is_trial] = kept
-    shown = replace(p.shown, is_trial=is_trial)
-    return np.stack(decoders, axis=1)[kept], p.shown_target, shown, p.later_words
+    return np.stack(decoders, axis=1), p.shown_target, p.shown, p.later_words
 
 
-def ladder_terms(folds: Folds, among: Sequence[Array] | None = None) -> Terms:
-    """`among` has for each fold the (N,) trials to use."""
-    among = among or [np.ones(len(p.pred), bool) for p in folds]
-    inputs = [_ladder_input(p, kept) for p, kept in zip(folds, among, strict=True) if kept.any()]
-    return ladder.pool([ladder.terms(*own, folds=len(inputs)) for own in inputs])
+def ladder_terms(folds: Folds) -> Terms:
+    return ladder.pool([ladder.terms(*_ladder_input(p), folds=len(folds)) for p in folds])
 
 
 def _on_new_words(folds: Folds) -> Scores:
     """The last rung of the new words' own ladder, from the folds that have enough of them."""
     by_fold = [
-        ladder.new_word_terms(*_ladder_input(p, p.is_new.astype(bool)))
+        ladder.new_word_terms(*_ladder_input(p.among(p.is_new.astype(bool))))
         for p in folds
         if p.is_new is not None and p.is_new.any()
     ]
@@ -123,15 +118,15 @@ def by_frequency(folds: Folds, seed: int) -> Scores:
     borders = np.cumsum([len(p.pred) for p in folds])[:-1]
     scores: Scores = {}
     for number, name in enumerate(metrics.BINS[:2]):
-        among = np.split(frequency_bin == number, borders)
-        scores |= prefixed(f"{name}_", ladder.summaries(ladder_terms(folds, among))[0])
+        in_bin = among(folds, np.split(frequency_bin == number, borders))
+        scores |= prefixed(f"{name}_", ladder.summaries(ladder_terms(in_bin))[0])
     return scores
 
 
 def audit(folds: Folds) -> Scores:
     """What `audit --json` prints: the scores, and what they cannot tell."""
     p = folds[0]
-    notes = []
+    notes = [p.note] if p.note else []
     if p.scale is None:
         notes.append(
             "The file has no scale, so for the gains predictions and targets were centred, as "
@@ -150,34 +145,3 @@ def audit(folds: Folds) -> Scores:
             "the ladder, and not what a trial's own EEG adds to a transformer."
         )
     return score(folds) | {"centred": p.scale is None, "simulated": p.simulated, "notes": notes}
-
-
-def _same_partition(a: Array, b: Array) -> bool:
-    return metrics.run_codes(a, b).max() == metrics.codes(a).max() == metrics.codes(b).max()
-
-
-def compare(a: Folds, b: Folds) -> Scores:
-    """Each decoder's ladder, and that of a less b, paired trial by trial."""
-    trials_a, trials_b = (join([p.trials for p in folds]) for folds in (a, b))
-    same_words = np.array_equal(trials_a.words, trials_b.words)
-    if not same_words or not _same_partition(trials_a.run, trials_b.run):
-        raise Refusal(
-            f"the files hold different trials, {len(trials_a.words)} and {len(trials_b.words)}; "
-            "their words, runs and folds must agree"
-        )
-    terms_a = ladder_terms(a)
-    terms_b = ladder_terms(b)
-    values = np.stack([terms_a.values[0], terms_b.values[0], terms_a.values[0] - terms_b.values[0]])
-    inflation = np.maximum(terms_a.inflation, terms_b.inflation)
-    ladders = ladder.summaries(terms_a._replace(values=values, inflation=inflation))
-    found: Scores = dict(zip(("a", "b", "difference"), ladders, strict=True))
-
-    def better(rung: str) -> str:
-        if found["difference"][f"{rung}_low"] > 0:
-            return "A"
-        return "B" if found["difference"][f"{rung}_high"] < 0 else "neither"
-
-    found["better"] = better("dprime")
-    found["better_beyond_length"] = better("dprime_beyond_length")
-    found["simulated"] = a[0].simulated or b[0].simulated
-    return found

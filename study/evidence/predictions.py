@@ -17,11 +17,12 @@ from study.data.formats import open_npz
 from study.data.shown import Shown
 from study.text import Refusal, naming
 
+PREDICTIONS = "predictions.npz"
 MOST_LATER_WORDS = 20
 MATRICES = ("pred", "target", "last_pred", "masked_pred")  # (N, D)
 SCALES = ("scale", "last_scale")  # one number, or (N,) with folds
 LABELS = ("words", "run", "group", "fold", "previous", "onset", "is_new")  # (N,)
-SINGLE = ("later_words", "simulated", "format")
+SINGLE = ("later_words", "simulated", "format", "note")
 COLUMNS = {f"shown_{column.name}": column.name for column in fields(Shown)}  # (L,), in our files
 COLUMNS["is_trial"] = COLUMNS.pop("shown_is_trial")
 ARRAYS = (*MATRICES, *SCALES, *LABELS, *SINGLE, *COLUMNS, "shown_target", "shown_fold", "beyond")
@@ -38,6 +39,7 @@ class Predictions:
     simulated: bool = False
     format: int | None = store.FORMAT  # None in another program's file
     is_new: Array | None = None  # (N,) no training trial had the trial's core word
+    note: str = ""  # what `decode` knows, and an audit must say
 
     # A network's `pred` is from its best epoch. These are from the last, which nobody chose.
     last_pred: Array | None = None  # (N, D)
@@ -47,6 +49,19 @@ class Predictions:
     @property
     def trials(self) -> Shown:
         return self.shown[self.shown.is_trial]
+
+    @property
+    def from_network(self) -> bool:
+        """Whether our network made them, so that another seed would have made others."""
+        return self.last_pred is not None or self.format == 1
+
+    def among(self, kept: Array) -> Predictions:
+        """Of these (N,) trials alone. The others stay in the table, as neighbours."""
+        is_trial = self.shown.is_trial.copy()
+        is_trial[self.shown.is_trial] = kept
+        by_trial = {name: getattr(self, name) for name in (*MATRICES, "is_new")}
+        by_trial = {name: x[kept] for name, x in by_trial.items() if x is not None}
+        return replace(self, shown=replace(self.shown, is_trial=is_trial), **by_trial)
 
     def at_last_epoch(self) -> Predictions:
         if self.last_pred is None:
@@ -69,8 +84,8 @@ def save(path: Path, folds: Sequence[Predictions]) -> None:
         by_fold.append({name: x for name, x in arrays.items() if x is not None})
     joined = {name: getattr(folds[0], name) for name in (*SCALES, *SINGLE)}
     joined |= {name: np.concatenate([own[name] for own in by_fold]) for name in by_fold[0]}
-    with store.whole(path) as partial:
-        np.savez(partial, **{name: x for name, x in joined.items() if x is not None})
+    with store.whole(path) as partial, partial.open("wb") as file:
+        np.savez(file, **{name: x for name, x in joined.items() if x is not None})
 
 
 def load(path: Path) -> list[Predictions]:
@@ -79,6 +94,14 @@ def load(path: Path) -> list[Predictions]:
         if "format" in file:
             store.check_format(path, file["format"].tolist())
         return from_arrays({name: x for name, x in file.items() if name in ARRAYS})
+
+
+def load_seeds(place: Path) -> list[list[Predictions]]:
+    """A file, or a fit's folder: the folds of each of its seeds."""
+    if not place.is_dir():
+        return [load(place)]
+    paths = sorted(place.glob(f"seed-*/{PREDICTIONS}")) or [place / PREDICTIONS]
+    return [load(path) for path in paths]
 
 
 def _array(x: Any, name: str) -> Array:

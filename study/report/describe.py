@@ -221,7 +221,7 @@ def verdict_paragraph(scores: Scores, simulated: bool, whose: str = "Verdict") -
         sentences.append("A transformer's verdict also needs each rung from the trial's own EEG.")
     if scores.get("over_linear_dprime_high", 0) < 0:
         lead = text.interval(scores, "over_linear_dprime", 3)
-        sentences.append(f"The network trails the linear decoder: their d′ differs by {lead}.")
+        sentences.append(f"This network trails the linear decoder: their d′ differs by {lead}.")
     return " ".join(filter(None, sentences))
 
 
@@ -281,7 +281,7 @@ def fit(result: Result, is_new: bool, folder: Path) -> str:
 
 
 def audit(found: Scores) -> str:
-    return _decoders(found, found["simulated"], {}, *found["notes"])
+    return _decoders(found, found["simulated"], {}, *map(text.printable, found["notes"]))
 
 
 def comparison(found: Scores) -> str:
@@ -290,4 +290,9 @@ def comparison(found: Scores) -> str:
         claim = "neither is shown to be" if found[key] == "neither" else f"{found[key]} is"
         sentences.append(f"{where}, {claim} better.")
     ladders = {"A": found["a"], "B": found["b"], "A − B, paired": found["difference"]}
-    return paragraphs(" ".join(sentences), ladder_table(ladders), LADDER)
+    seeds = "A has {} and B {}".format(*(text.count(n, "seed") for n in found["seeds"]))
+    basis = f"This rests on the {found['trials']:,} trials that both kept."
+    if max(found["seeds"]) > 1:
+        basis += f" {seeds}, and ± covers the seeds as well as the trials."
+    notes = map(text.printable, found["notes"])
+    return paragraphs(" ".join([*sentences, *notes]), ladder_table(ladders), basis, LADDER)

@@ -30,6 +30,12 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.S)
 
 
+def commands(page, having):
+    """The page's block of shell commands that has this text."""
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
+    return next(block for block in blocks if having in block)
+
+
 def prose(runs, length=None, dim=16, seed=0):
     """Natural text with a random target for each word: words, run, target and a generator."""
     rng, texts = (

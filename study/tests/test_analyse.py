@@ -183,15 +183,13 @@ def test_a_pooled_fit_says_how_it_was_split_and_that_the_network_trails(
     printed = " ".join(run_cli(capsys, "fit", data, *flags, *quick)[1].split())
     assert printed.startswith("Reused")
     assert "held out items" in printed
-    assert "The network trails the linear decoder" in printed
+    assert "This network trails the linear decoder" in printed
 
 
-def test_audit_says_which_of_two_decoders_is_better(pooled, capsys):
+def test_a_fits_lead_over_the_linear_decoder_is_the_one_that_audit_gives(pooled, capsys):
     files = pooled[0] / "predictions.npz", pooled[0] / "linear/predictions.npz"
     found = json.loads(run_cli(capsys, "audit", *files, "--json")[1])
-    assert found["better"] == "B"
     assert found["difference"]["dprime_low"] == pytest.approx(pooled[1]["over_linear_dprime_low"])
-    assert "A is better" in run_cli(capsys, "audit", *files[::-1])[1]
 
 
 def test_audit_refuses_to_compare_different_trials(pooled, capsys):

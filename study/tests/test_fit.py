@@ -154,7 +154,7 @@ def test_a_checkpoint_survives_its_file(tmp_path):
 def test_a_programming_error_keeps_its_traceback(simulated, tmp_path, quick, monkeypatch):
     monkeypatch.setattr(dsi24, "resample", lambda eeg, *rates: eeg + np.zeros(3))
     with pytest.raises(ValueError, match="broadcast"):
-        cli.main(["fit", str(simulated), "--out", str(tmp_path), *quick, "--cache", str(tmp_path)])
+        cli.main(["fit", str(simulated), "--out", str(tmp_path), *quick[:-1], str(tmp_path)])
 
 
 def test_main_does_not_run_its_calling_script_twice(tmp_path):
