@@ -26,11 +26,13 @@ IMPOSTORS = (  # the name, the simulator's signal, and the network
 
 
 def variations(config: Config) -> list[Config]:
-    """§3.4 to §3.6: the plain cell, with one setting changed at a time."""
-    plain = replace(config, **PLAIN._asdict())
-    configs = [replace(plain, train_fraction=0.1), replace(plain, train_fraction=0.5)]
-    if set(NO_VISUAL) <= set(config.channels):
-        configs.append(replace(plain, channels=NO_VISUAL))
+    """§3.4 to §3.6: one setting changed at a time, in the plain cell and in the contextual one."""
+    plain, contextual = (replace(config, **cell._asdict()) for cell in (PLAIN, CONTEXTUAL))
+    configs = []
+    for own in (plain, contextual):
+        configs += [replace(own, train_fraction=0.1), replace(own, train_fraction=0.5)]
+        if set(NO_VISUAL) < set(config.channels):
+            configs.append(replace(own, channels=NO_VISUAL))
     configs += [replace(plain, window_s=0.7), replace(plain, window_s=0.9)]
     return [*configs, replace(plain, shift_s=0.1)]
 

@@ -17,7 +17,9 @@ THE_PAPER = (
     "Marquardt et al. (2026) recorded 49 hours of EEG from one person who read 240,000 words, one "
     "at a time. Their network put the right word among its top ten guesses more often than chance, "
     "even among the words of one passage. This within-run gain held for rare words too, and kept "
-    "growing with more data."
+    "growing with more data. They call visual word form their most important caveat, and none of "
+    "their controls for it decisive. The ladder below adds to those controls, and cannot settle "
+    "it either."
 )
 GLOSSARY = """\
 - **Run**: one passage, read without a break. A **trial** is one word's EEG. A **fit** is one \
@@ -98,10 +100,9 @@ def _summary(study: Fits, safe: Callable[[object], str]) -> list[str]:
 
 
 def for_terminal(fits: Fits) -> str:
-    """The newest study's summary and Table 1."""
+    """The newest study's findings beside the paper's, and its summary."""
     study = studies(fits)[0]
-    table = paper.table("Table 1", study).removeprefix("### ").split("\n\n")
-    return describe.paragraphs(*_summary(study, text.printable), *table)
+    return describe.paragraphs(*paper.findings(study), *_summary(study, text.printable))
 
 
 def _chapter(study: Fits, folder: Path, prefix: str) -> list[str]:
@@ -117,10 +118,10 @@ def _chapter(study: Fits, folder: Path, prefix: str) -> list[str]:
         "Blue rungs are shown. Error bars are 95% intervals, or ± SD over several fits.",
         partial(figures.ladders, rows=drawn, gain="position_corrected"),
     )
-    published = {name: paper.table(name, study) for name in PAPER["tables"]}
-    published |= {name: paper.figure(name, study, folder, prefix) for name in PAPER["figures"]}
-    missing = [name for name, markdown in published.items() if not markdown]
-    return [
+    findings = paper.findings(study)
+    parts = [
+        *findings,
+        THE_PAPER if findings else "",
         f"## {describe.marked('Words, or look-alikes?', simulated)}",
         *_summary(study, text.escaped),
         overview,
@@ -129,6 +130,14 @@ def _chapter(study: Fits, folder: Path, prefix: str) -> list[str]:
         f"### {describe.marked('Gains, with controls', simulated)}",
         describe.gains_table(networks),
         describe.GAINS_NOTE,
+    ]
+    published = {name: paper.table(name, study) for name in PAPER["tables"]}
+    published |= {name: paper.figure(name, study, folder, prefix) for name in PAPER["figures"]}
+    missing = [name for name, markdown in published.items() if not markdown]
+    if len(missing) == len(published):  # someone's own fits
+        return parts
+    return [
+        *parts,
         "## The paper's tables and figures",
         "Numbered as in the paper. Gains are in pp, at each fit's best epoch, and means are over "
         "fits that match in every other setting. The paper's values are on its own participant.",
@@ -143,7 +152,7 @@ def write(folder: Path) -> Path:
     if not results:
         raise Refusal(f"{folder} holds no {RESULT}; run fit, sweep or reproduce first")
     newest, *earlier = studies(results)
-    parts = ["# Silent reading from EEG", THE_PAPER, *_chapter(newest, folder, "")]
+    parts = ["# Silent reading from EEG", *_chapter(newest, folder, "")]
     for number, study in enumerate(earlier, start=1):
         parts.append(f"# Earlier fits, on other data or settings ({number})")
         parts += _chapter(study, folder, f"earlier-{number}-")

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from silentread import CHANNELS
+from silentread import CHANNELS, Config
 from study import text
 from study.decoders.results import Cell, Result, cell_of
 from study.decoders.sweep import VARIED
@@ -50,9 +50,9 @@ def has_sweep(study: Fits, sweep: int) -> bool:
 
 
 def sweep_fits(study: Fits, sweep: int) -> list[Result]:
-    """A sweep's own fits, or else those that stand in for it. Only Sweep 2 varies the data."""
-    names = [f"sweep{sweep}"] if has_sweep(study, sweep) else ["reproduce", "fit"]
-    fits = [fit for fit in study if fit.experiment in names and not fit.folds]
+    """A sweep's own fits, or else those of `reproduce`. Only Sweep 2 varies the data."""
+    names = [f"sweep{sweep}"] if has_sweep(study, sweep) else ["reproduce"]
+    fits = [fit for fit in study if fit.experiment in names]
     most = max((fit.config.train_fraction for fit in fits), default=1.0)
     return fits if sweep == 2 else select(fits, train_fraction=most)
 
@@ -91,6 +91,40 @@ def numbers(fit: Result) -> Scores:
     }
 
 
+# The abstract's findings
+
+
+def findings(study: Fits) -> list[str]:
+    """A table and its caption, or nothing. The fits are Sweep 2's, or its like from `reproduce`."""
+    scaling = by_level(sweep_fits(study, 2), "train_fraction")
+    if not scaling:
+        return []
+    base = scaling[max(scaling)][0]
+    settings = {name: level(base, name) for name in VARIED[2:]}
+    fits = [fit for fit in study if fit.experiment in ("reproduce", "sweep2", "sweep3")]
+    rows = []
+    for row in PAPER["findings"]:
+        cell = Cell(*row["cell"])
+        found = [select(fits, cell=cell, **settings | step) for step in row.get("steps", [{}])]
+        if all(found):
+            here = " → ".join(text.interval(own[0].scores, row["metric"]) for own in found)
+            rows.append([row["label"], str(cell), row["paper"], here])
+
+    header = ["finding, in pp", "fit", "the paper", describe.marked("here", base.simulated)]
+    caption = (
+        "The paper's values are its single fits with the same target, sequence model, window and "
+        "share of the data (Table 4), at the best epoch as ours are. For removing O1, O2, T5 and "
+        "T6 it has only means over the settings of Sweep 3 (Table 5). Ours have 95% intervals."
+    )
+    published = Config(layer=base.config.layer, transformer=base.config.transformer)
+    differing = [name for name, x in vars(published).items() if level(base, name) != x]
+    if differing:
+        caption += f" Ours differ from the paper's in the settings {text.listed(differing)}."
+    if base.simulated:
+        caption += " We chose the simulated signals' strength, so only the pattern compares."
+    return [text.table(header, rows), caption]
+
+
 # Tables
 
 
@@ -126,9 +160,8 @@ def _cell(study: Fits, *specs: Any) -> tuple[str, int]:
     if not fits:
         return "", 0
     value = spec["shows"].format(**_statistics(fits, spec["metric"]))
-    return re.sub(r" ± nan| \(nan\)", "", value).replace("+nan", "nan").replace("nan", "n/a"), len(
-        fits
-    )
+    value = re.sub(r" ± nan| \(nan\)", "", value)
+    return re.sub(r"\+?nan", "n/a", value), len(fits)
 
 
 def table(name: str, study: Fits) -> str:
@@ -144,13 +177,8 @@ def table(name: str, study: Fits) -> str:
             here = "here" if max(counts) == 1 else f"{max(counts)} fits here"
             rows.append([row["label"], here, *values])
             is_mean = sweep != 2 and not has_sweep(study, sweep)
-            rows.append(
-                [
-                    "",
-                    f"the paper's mean of Sweep {sweep}" if is_mean else "the paper",
-                    *row["values"],
-                ]
-            )
+            source = f"the paper's mean of Sweep {sweep}" if is_mean else "the paper"
+            rows.append(["", source, *row["values"]])
     if not rows:
         return ""
     heading = describe.marked(f"{name}. {published['title']}", study[0].simulated)

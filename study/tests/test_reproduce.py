@@ -22,7 +22,7 @@ def reproduced(tmp_path_factory, quick):
 
 def test_reproduce_writes_its_tables_without_matplotlib(reproduced):
     report = (reproduced / "report.md").read_text("utf-8")
-    assert len(find_results(reproduced)) == 13
+    assert len(find_results(reproduced)) == 16
     assert "matplotlib" in report
     assert "### Table 1" in report
 
