@@ -553,7 +553,10 @@ def refuse_to_memorise(config: Config) -> None:
 
 
 def split(runs: Sequence[Run], config: Config) -> tuple[list[Run], list[Run]]:
-    """§2.7: training and validation runs. The `subsets` are taken after the split."""
+    """§2.7: training and validation runs. The `subsets` are taken after the split.
+
+    This is for your own script. The commands take the same steps in study/data/splits.py.
+    """
     labels = split_labels(runs, config)
     held = set(assign_folds(labels)[config.fold - 1])
     if not 0 < len(held) <= len(runs) / 2:

@@ -1,4 +1,4 @@
-"""The method files, run as a study. Each command of `silentread` is a thin call to one of these.
+"""The method files, run as a study. These functions do what the commands of `silentread` do.
 
 `options` are the command line's flags with underscores, such as channels="all" or epochs=4. Bad
 input raises ValueError with the cause. The imports wait for the first call, since torch is slow.

@@ -151,7 +151,7 @@ def whole(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def whole_folder(path: Path) -> Iterator[Path]:
-    """`whole`, for a folder that is new or empty. An empty one stays: a shell may be in it."""
+    """`whole`, for a folder. One that is there already stays: a shell may be in it."""
     if not path.exists():
         with whole(path) as partial:
             partial.mkdir()
@@ -159,8 +159,10 @@ def whole_folder(path: Path) -> Iterator[Path]:
         return
     with _workshop(path) as workshop:
         yield workshop
-        for item in workshop.glob("[!.]*"):
-            os.replace(item, path / item.name)
+        for file in filter(Path.is_file, [*workshop.rglob("[!.]*")]):
+            goal = path / file.relative_to(workshop)
+            goal.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(file, goal)
 
 
 def is_occupied(path: Path) -> bool:

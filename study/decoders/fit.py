@@ -258,6 +258,8 @@ def _pool(job: Job) -> Result:
             own[0],
             scores=scores,
             linear=linear_scores,
+            presented=len(job.load()[0].shown.words),
+            included=sum(len(p.pred) for p in network),
             key=job.key,
             title=f"{job.title}, {len(folds)} folds pooled",
             seconds=sum(fold.seconds for fold in own),
@@ -285,7 +287,8 @@ def command(
         return base.varied(replace(base.config, seed=seed), folder=folder)
 
     seeds = dict.fromkeys(as_list(seed) or [base.config.seed])
-    by_seed = [with_seed(n, out / f"seed-{n}" if len(seeds) > 1 else out) for n in seeds]
+    has_several = len(seeds) > 1 or any(out.glob("seed-*"))
+    by_seed = [with_seed(n, out / f"seed-{n}" if has_several else out) for n in seeds]
     for job in by_seed:
         _claim(job)
     for path in [*out.glob(RESULT), *out.glob(f"seed-*/{RESULT}")]:  # a folder holds one method

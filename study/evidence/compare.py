@@ -8,7 +8,6 @@ from scipy.special import stdtrit
 
 import eval as metrics
 from eval import Array
-from study.data.shown import join
 from study.evidence import audit, ladder
 from study.evidence.audit import Folds, Scores
 from study.evidence.predictions import Predictions
@@ -24,14 +23,19 @@ FOREIGN = (
 )
 
 
+def _trials(folds: Folds) -> list[tuple[str, int]]:
+    """Each one's word, and a number for its run within its fold."""
+    numbers: dict[tuple[int, int], int] = {}
+    trials = []
+    for fold, p in enumerate(folds):
+        for word, run in zip(p.trials.words, p.trials.run, strict=True):
+            trials.append((word, numbers.setdefault((fold, run), len(numbers))))
+    return trials
+
+
 def _have_same_trials(fits: Sequence[Folds]) -> bool:
-    first, *others = (join([p.trials for p in folds]) for folds in fits)
-    return all(
-        np.array_equal(own.words, first.words)
-        and metrics.run_codes(own.run, first.run).max() == metrics.codes(own.run).max()
-        and len(set(own.run)) == len(set(first.run))
-        for own in others
-    )
+    first, *others = map(_trials, fits)
+    return all(own == first for own in others)
 
 
 def _trial_names(p: Predictions) -> Array:

@@ -10,7 +10,8 @@ needs numpy, scipy and eval.py. Shapes: L words shown, N trials among them, D fe
 K regressors, M decoders that are judged on the same trials.
 
 To add a rung, name it in RUNGS, write a function for its columns as `_length` is, and list that in
-`_regressors`. `verdict` says which rungs a verdict rests on.
+`_regressors`, in the same order. `verdict` says which rungs a verdict rests on. The tables follow
+RUNGS, but the prose in study/report names rungs by their keys, so search there for "dprime_".
 """
 
 import math

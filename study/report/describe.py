@@ -108,7 +108,10 @@ def rung_name(key: str) -> str:
 
 def shown(scores: Scores) -> list[str]:
     """The rungs that get a star. A verdict may have asked more of them than their own interval."""
-    allowed = {"word": len(RUNGS), "length": 3, "context": 2}.get(scores.get("verdict", "word"), 0)
+    length = list(RUNGS).index("dprime_beyond_length")
+    neighbours = list(RUNGS).index("dprime_beyond_neighbours")
+    most = {"word": len(RUNGS), "length": length, "context": neighbours}
+    allowed = most.get(scores.get("verdict", "word"), 0)
     rungs = shown_rungs(scores)[:allowed]
     if len(rungs) == len(RUNGS):
         floor = FLOOR * scores[rungs[-1]]
@@ -157,8 +160,8 @@ def ladder_table(rows: Mapping[str, Scores]) -> str:
 def _untested(scores: Scores) -> str:
     if scores.get("block_correlation", 0) > IN_BLOCKS:
         return (
-            "The rungs below time were not tested: the words come in blocks of like ones, and "
-            "their category cannot be told from a state of the block."
+            "The rungs below time were not tested: in what the decoder has found, consecutive "
+            "words are alike, as in blocks, and that cannot be told from a state of the block."
         )
     if math.isnan(scores["dprime_beyond_neighbours"]):
         return (
@@ -195,7 +198,9 @@ def _kind_of_knowledge(scores: Scores) -> list[str]:
             "to each trained word, as to its image."
         )
     elif scores.get("new_words_share", 0) > 0:
-        sentences.append("The new words are too few to test whether it carries over to them.")
+        sentences.append(
+            "The new words are too few, or too alike, to test whether it carries over to them."
+        )
     return sentences
 
 

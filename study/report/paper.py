@@ -161,7 +161,7 @@ def _cell(study: Fits, *specs: Any) -> tuple[str, int]:
         return "", 0
     value = spec["shows"].format(**_statistics(fits, spec["metric"]))
     value = re.sub(r" ± nan| \(nan\)", "", value)
-    return re.sub(r"\+?nan", "n/a", value), len(fits)
+    return re.sub(r"\+?nan%?", "n/a", value), len(fits)
 
 
 def table(name: str, study: Fits) -> str:

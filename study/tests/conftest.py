@@ -4,6 +4,7 @@ import mne
 import pytest
 
 from study.data import simulate
+from study.report import figures
 from study.tests.helpers import PASSAGES
 from test_silentread import headset, libdsi, write_llama  # noqa: F401  Two of them are fixtures.
 
@@ -36,3 +37,8 @@ def tiny(tmp_path_factory, llama):
 def quick(tiny):
     """The same as flags."""
     return [str(x) for name, value in tiny.items() for x in (f"--{name.replace('_', '-')}", value)]
+
+
+@pytest.fixture
+def no_matplotlib(monkeypatch):
+    monkeypatch.setattr(figures, "find_spec", lambda name: None)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ import eval as metrics
 import study
 from study.data import simulate
 from study.decoders.results import find_results
-from study.tests.helpers import PASSAGES, ROOT, examples, run_cli
+from study.tests.helpers import PASSAGES, ROOT, commands, examples, run_cli
 from test_silentread import SHARED, real, write
 
 PROSE = " ".join(word for text in PASSAGES for word in text)
@@ -151,6 +152,14 @@ def test_all_folds_score_every_trial_once_and_report_as_one_fit(pooled):
     assert list(find_results(out)) == [out]
 
 
+def test_lost_pooled_predictions_are_made_again_from_the_folds(pooled, data, tiny, tmp_path):
+    shutil.copytree(pooled[0], tmp_path, dirs_exist_ok=True)
+    (tmp_path / "predictions.npz").unlink()
+    again = study.fit(data, tmp_path, fold="all", item_column="item", **tiny)
+    assert again["dprime"] == pooled[1]["dprime"]
+    assert (tmp_path / "predictions.npz").exists()
+
+
 def test_a_pooled_result_invents_no_epoch_and_no_history(pooled):
     assert not {"epoch", "history"} & set(pooled[1])
 
@@ -210,6 +219,25 @@ def test_the_recipe_for_real_eeg_gives_the_first_persons_trials(tmp_path, monkey
     included = np.concatenate([run.included for run in runs])
     too_large = np.abs(known["eeg"][first, 12:108]).max(axis=1) > 100  # in the window
     assert included.tolist() == (~known["bad"][first].astype(bool) & ~too_large).tolist()
+
+
+@real
+def test_the_recipe_for_real_sentences_finds_the_n400_and_catches_the_baseline(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    table = Path("AurnhammerFrank_CogSci2019/analysis/data_EEG.csv")
+    table.parent.mkdir(parents=True)
+    table.symlink_to(SHARED / "word-eeg/frank2015.tsv")
+    exec(next(code for code in examples("analyse.md") if "AurnhammerFrank" in code), {})
+    for line in commands("docs/analyse.md", "frank.py").splitlines()[2:]:
+        run_cli(capsys, *line.split()[1:], "--cache=cache")
+    n400, baseline = (
+        json.loads(Path(f"{name}-answer/analysis.json").read_text())
+        for name in ("n400", "baseline")
+    )
+    assert (n400["included"], n400["presented"]) == (41_009, 46_344)
+    assert (n400["verdict"], baseline["verdict"]) == ("word", "context")
 
 
 @real

@@ -81,6 +81,13 @@ def test_foreign_files_with_other_trials_are_refused():
         compare([[p]], [[p.among(RUN > 0)]])
 
 
+def test_files_whose_folds_cut_the_runs_differently_are_refused():
+    (whole,) = foreign(0.1)
+    first = np.arange(len(RUN)) < 300
+    with pytest.raises(ValueError, match="folds must agree"):
+        compare([[whole]], [[whole.among(first), whole.among(~first)]])
+
+
 # Real fits
 
 
@@ -101,6 +108,12 @@ def test_the_command_takes_several_seeds(seeds, simulated, quick, capsys):
     assert run_cli(capsys, "fit", simulated, *flags, *quick)[1].count("Reused") == 2
 
 
+def test_a_later_seed_joins_the_others(seeds, simulated, tiny, tmp_path, capsys):
+    shutil.copytree(seeds[0], tmp_path, dirs_exist_ok=True)
+    study.fit(simulated, tmp_path, seed=2, **tiny)
+    assert compared(capsys, tmp_path, seeds[0])["seeds"] == [3, 2]
+
+
 @pytest.mark.parametrize("seed", [5, [5, 6]])
 def test_a_folder_of_seeds_takes_no_fit_with_other_settings(seeds, simulated, tiny, seed):
     with pytest.raises(ValueError, match="holds a fit with other"):
@@ -108,7 +121,7 @@ def test_a_folder_of_seeds_takes_no_fit_with_other_settings(seeds, simulated, ti
 
 
 def test_each_seed_can_pool_its_own_folds(simulated, tiny, tmp_path, capsys):
-    found = study.fit(simulated, tmp_path, seed=[0, 1], fold="all", **tiny | {"epochs": 1})
+    found = study.fit(simulated, tmp_path, seed=[0, 1], fold="all", train_fraction=0.3, **tiny)
     assert [(fit["config"]["seed"], len(fit["folds"])) for fit in found] == [(0, 5), (1, 5)]
     assert compared(capsys, tmp_path, tmp_path)["trials"] == found[0]["included"]
 

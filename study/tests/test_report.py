@@ -15,7 +15,7 @@ from study.decoders import sweep
 from study.decoders.results import CELLS, Result
 from study.evidence.audit import judged
 from study.evidence.ladder import RUNGS
-from study.report import figures, page, paper
+from study.report import page, paper
 from study.report.paper import PAPER
 from study.tests.helpers import FORMAT_2
 
@@ -82,11 +82,6 @@ def csv_rows(path):
     return list(csv.DictReader(path.read_text("utf-8").splitlines()))
 
 
-@pytest.fixture
-def no_matplotlib(monkeypatch):
-    monkeypatch.setattr(figures, "find_spec", lambda name: None)
-
-
 @pytest.fixture(scope="module")
 def all_sweeps():
     return [
@@ -103,38 +98,6 @@ def full(all_sweeps, tmp_path_factory):
 
 
 # All three sweeps
-
-
-@pytest.mark.parametrize(
-    "name, column, metric",
-    [
-        ("Table 1", "within-run", "within_run"),
-        ("Table 1", "overall", "overall"),
-        ("Table 1", "context-tracking", "context_tracking"),
-        ("Table 1", "context-independent", "context_independent"),
-        ("Table 2", "position-only", "position_only"),
-        ("Table 2", "preceding-EEG", "preceding_eeg"),
-        ("Table 2", "current-trial", "current_trial"),
-        ("Table 3", "rare", "within_run_rare"),
-        ("Table 3", "frequent", "within_run_frequent"),
-    ],
-)
-def test_a_column_has_its_own_metrics_mean_and_sd(all_sweeps, name, column, metric):
-    found = row(paper.table(name, all_sweeps), "L20, TF")
-    assert found["from"] == "144 fits here"
-    assert found[column] == f"{own_value(metric) + 2.5:.1f} ± 0.5"
-
-
-def test_table_4_gives_the_known_slope_and_ends(all_sweeps):
-    found = row(paper.table("Table 4", all_sweeps), "L0, no TF: overall")
-    ends = [f"{own_value('overall') + change:.1f}" for change in (-4, 0)]
-    assert list(found.values())[2:] == ["+4.0", "1.00", *ends]
-
-
-def test_table_5_gives_the_known_cost_of_the_ablation(all_sweeps):
-    found = row(paper.table("Table 5", all_sweeps), "overall")
-    assert found["all 19 channels"] == f"{own_value('overall') + 1:.1f} ± 1.0"
-    assert found["change"] == "-50%"
 
 
 @pytest.mark.parametrize("name", PAPER["tables"])
