@@ -73,7 +73,7 @@ def ladders(figure: Figure, rows: Mapping[str, Scores], gain: str = "") -> None:
         ax.bar_label(bars, [text.number(x, 1 if key == gain else 2) for x in values], padding=3)
         ax.axvline(0, color="black", lw=0.8)
         ax.set(xticks=[], yticks=[], ylim=(len(rows) - 0.5, -0.5), frame_on=False)
-        ax.set_title(title, loc="left", fontsize=10)
+        ax.set_title(title, loc="left", fontsize=9)
         ax.margins(x=0.3)
         if key in RUNGS and ax is not axes[-1]:
             ax.sharex(axes[-1])
@@ -98,6 +98,7 @@ def chart(ax: Axes, series: Series, lines: bool, xlabel: str, ylabel: str) -> No
             places = [levels.index(x) + (i + 0.5) * width - 0.4 for x in points]
             ax.bar(places, values, width, yerr=margins, color=COLOURS[i], label=name)
     if not lines:
+        ax.margins(y=0.3)  # room for the legend
         step = 1 + len(levels) // 16
         ax.set_xticks(range(0, len(levels), step), map(in_words, levels[::step]))
     if not ylabel.endswith("loss"):
