@@ -56,7 +56,7 @@ def ladders(figure: Figure, rows: Mapping[str, Scores], gain: str = "") -> None:
     """A row of bars for each decoder or person: a gain, the rungs and the verdict."""
     titles = {key: f"d′ {describe.rung_name(key)}" for key in RUNGS}
     if gain:
-        titles = {gain: f"the paper's gain, pp\n({describe.GAINS[gain].strip()})", **titles}
+        titles = {gain: f"within-run gain, pp\n({describe.GAINS[gain].strip()})", **titles}
     figure.set_size_inches(11, 1.2 + len(rows) * (0.5 if len(rows) < 9 else 0.25))
     axes = figure.subplots(1, len(titles))
     for ax, (key, title) in zip(axes, titles.items(), strict=True):

@@ -114,7 +114,7 @@ def _chapter(study: Fits, folder: Path, prefix: str) -> list[str]:
     simulated = study[0].simulated
     overview = figures.draw(
         folder / "figures" / f"{prefix}summary",
-        describe.marked("The paper's gain, the ladder and the verdict", simulated),
+        describe.marked("The paper's metric, the ladder and the verdict", simulated),
         "Blue rungs are shown. Error bars are 95% intervals, or ± SD over several fits.",
         partial(figures.ladders, rows=drawn, gain="position_corrected"),
     )
@@ -140,7 +140,9 @@ def _chapter(study: Fits, folder: Path, prefix: str) -> list[str]:
         *parts,
         "## The paper's tables and figures",
         "Numbered as in the paper. Gains are in pp, at each fit's best epoch, and means are over "
-        "fits that match in every other setting. The paper's values are on its own participant.",
+        "fits that match in every other setting. The paper's values are on its own participant. "
+        "Its means over a sweep include settings that lower the gain, such as jitter, so a single "
+        "fit should be compared with the opening table.",
         *published.values(),
         f"Not run, for want of `make sweeps`: {', '.join(missing)}." if missing else "",
     ]

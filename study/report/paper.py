@@ -112,9 +112,10 @@ def findings(study: Fits) -> list[str]:
 
     header = ["finding, in pp", "fit", "the paper", describe.marked("here", base.simulated)]
     caption = (
-        "The paper's values are its single fits with the same target, sequence model, window and "
-        "share of the data (Table 4), at the best epoch as ours are. For removing O1, O2, T5 and "
-        "T6 it has only means over the settings of Sweep 3 (Table 5). Ours have 95% intervals."
+        "The paper's values are its single fits with the same target, sequence model and window "
+        "(Table 4), at the best epoch as ours are. All of its training data is about 192,100 words "
+        f"before rejection, and ours {base.train_trials:,} after. For removing O1, O2, T5 and T6 "
+        "it has only means over Sweep 3's settings (Table 5). Ours have 95% intervals."
     )
     published = Config(layer=base.config.layer, transformer=base.config.transformer)
     differing = [name for name, x in vars(published).items() if level(base, name) != x]

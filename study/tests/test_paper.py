@@ -161,7 +161,9 @@ PLAIN = Config()
 CONTEXTUAL = Config(layer=20, transformer=True)
 PUBLISHED = {  # Table 4
     PLAIN: dict(within_run=10.1, within_run_mid=3.6, within_run_rare=4.4),
-    CONTEXTUAL: dict(within_run=15.0, position_corrected=11.3, context_tracking=7.3),
+    CONTEXTUAL: dict(
+        within_run=15.0, position_corrected=11.3, context_tracking=7.3, within_run_rare=13.3
+    ),
     replace(PLAIN, train_fraction=0.1): dict(within_run=5.0),
     replace(CONTEXTUAL, train_fraction=0.1): dict(within_run=6.2),
 }
@@ -181,7 +183,7 @@ def test_a_perfect_replica_opens_with_the_papers_values(tmp_path, no_matplotlib)
     rows = opening_rows(page.for_terminal(replica()))
     single = [(theirs, ours) for theirs, ours in rows if "mean" not in theirs]
     assert rows == opening_rows(report_of(replica(), tmp_path))
-    assert (len(rows), len(single)) == (11, 8)
+    assert (len(rows), len(single)) == (12, 9)
     assert all(theirs == ours for theirs, ours in single)
 
 
