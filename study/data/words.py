@@ -214,8 +214,11 @@ def _beyond(table: Table, name: str) -> list[str]:
     if not table.has(name):
         raise Refusal(f"no column is named {name}, which --beyond asks for; it has {table.listed}")
     cells = ["" if cell.lower() in BLANK else cell.casefold() for cell in table.column(name)]
-    with suppress(Refusal):
-        cells = [cell and str(x) for cell, x in zip(cells, table.numbers(name), strict=True)]
+    labels = [cell for cell in cells if not re.fullmatch(r"([-−+]?[\d.,]+(e[-+]?\d+)?)?", cell)]
+    if not labels:
+        return [cell and str(x) for cell, x in zip(cells, table.numbers(name), strict=True)]
+    if len(labels) < sum(map(bool, cells)) / 2:  # as labels, the numbers would take little away
+        raise Refusal(f"{name} has numbers, and also {labels[0]!r}; make such cells empty")
     return cells
 
 

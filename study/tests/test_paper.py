@@ -90,7 +90,7 @@ def fit_with(config, number, values):
         FROZEN,
         config=config,
         experiment=f"sweep{number}",
-        scores={key: 0 if key.endswith("_low") else 77 for key in FROZEN.scores} | values,
+        scores={key: values.get(key.removesuffix("_low"), 77) for key in FROZEN.scores},
         history=[{"val_loss": 77}, {"val_loss": values.get("val_loss", 77)}, {"val_loss": 77}],
         epoch=1,
         train_trials=round(1000 * config.train_fraction),

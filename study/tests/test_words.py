@@ -241,3 +241,21 @@ def test_a_group_that_is_needed_must_fill_every_row(tmp_path):
     write_words(tmp_path / "a.tsv", 24, group=["ann"] * 23 + [""])
     with pytest.raises(ValueError, match="group is empty for word 24"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "cells, expected",
+    [
+        (["1,5", "NA", "−2", "1E-3"], ["1.5", "", "-2.0", "0.001"]),
+        (["Noun", "noun", "", "2"], ["noun", "noun", "", "2"]),
+    ],
+)
+def test_a_beyond_column_is_numbers_or_labels(tmp_path, cells, expected):
+    path = write(tmp_path / "a.tsv", ["word\tmine", *(f"ship\t{cell}" for cell in cells)])
+    assert read_words(path, Reading(beyond=("mine",))).beyond == [expected]
+
+
+def test_a_spreadsheets_error_does_not_turn_numbers_into_labels(tmp_path):
+    path = write(tmp_path / "a.tsv", ["word\tmine", "a\t1.5", "b\t#NUM!", "c\t2", "d\t3"])
+    with pytest.raises(ValueError, match="mine has numbers, and also '#num!'"):
+        read_words(path, Reading(beyond=("mine",)))
