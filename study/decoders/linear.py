@@ -163,6 +163,7 @@ class Trials:
         n = moments[-1, -1].clamp(min=1)
         mean = moments[-1, :-1] / n
         covariance = (moments[:-1, :-1] / n).addr_(mean, mean, alpha=-1)
+        covariance.diagonal().add_(1e-4 * mean**2)  # or rounding could make a variance negative
         return mean, covariance[:f, :f], covariance[:f, f:], covariance[f:, f:]
 
     def solve(self, moments: Tensor, shrinkage: tuple[float, float]) -> Linear:

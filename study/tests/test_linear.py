@@ -69,3 +69,14 @@ def test_later_words_are_those_that_appear_inside_a_window(gap, window_s, expect
     shown = Shown.of(np.array(run.words), np.zeros(100, int), onset=run.onsets / 100)
     config = Config(rate_hz=100, window_s=window_s)
     assert jobs.later_words(Study([run], shown), config) == expected
+
+
+@pytest.mark.parametrize("people", [1, 3, 7])
+def test_trials_of_a_single_word_still_give_a_decoder(people):
+    """The first eighth of a fixed list can lie in one fold, but for a word."""
+    rng = np.random.default_rng(people)
+    x = torch.from_numpy(rng.standard_normal((200, 2, 5), np.float32))
+    row = np.r_[np.zeros(people, int), rng.integers(50, size=200 - people)]
+    trials = linear.Trials(x, [rng.standard_normal((50, 576), np.float32)], row, x.device)
+    decoder = trials.solve(trials.moments(np.arange(200) < people), linear.SHRINKAGES[0])
+    assert decoder.predict(trials.x).isfinite().all()
