@@ -294,7 +294,8 @@ def comparison(found: Scores) -> str:
     for key, where in (("better", "By d′"), ("better_beyond_length", "Beyond length")):
         claim = "neither is shown to be" if found[key] == "neither" else f"{found[key]} is"
         sentences.append(f"{where}, {claim} better.")
-    ladders = {"A": found["a"], "B": found["b"], "A − B, paired": found["difference"]}
+    difference = found["difference"] | {"verdict": ""}  # so that it gets no stars
+    ladders = {"A": found["a"], "B": found["b"], "A − B, paired": difference}
     seeds = "A has {} and B {}".format(*(text.count(n, "seed") for n in found["seeds"]))
     basis = f"This rests on the {found['trials']:,} trials that both kept."
     if max(found["seeds"]) > 1:

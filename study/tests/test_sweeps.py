@@ -68,6 +68,7 @@ def test_a_sweep_goes_on_past_a_failure_and_reuses_only_what_matches(
 def test_two_torchrun_workers_killed_midway_finish_every_fit_once(simulated, tmp_path, quick):
     flags = [*quick, "--layer=0", *(f"--train-fraction={f}" for f in (0.7, 0.8, 0.9, 1))]
     flags[flags.index("--epochs") + 1] = "4"
+    flags[flags.index("--cache") + 1] = tmp_path / "cache"
     command = [
         BIN / "torchrun",
         "--standalone",
@@ -76,7 +77,7 @@ def test_two_torchrun_workers_killed_midway_finish_every_fit_once(simulated, tmp
         "--no-python",
         BIN / "silentread",
     ]
-    command += ["sweep", "2", simulated, "--out", tmp_path, *flags, "--cache", tmp_path / "cache"]
+    command += ["sweep", "2", simulated, "--out", tmp_path, *flags]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while process.poll() is None:
         pending = [
