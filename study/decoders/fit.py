@@ -236,8 +236,7 @@ def fit_once(job: Job) -> tuple[Result, bool]:
 # The command
 
 
-def _folds(job: Job) -> list[Job]:
-    study, split, _ = job.load()
+def _folds(job: Job, study: Study, split: splits.Split) -> list[Job]:
     return [
         job.varied(replace(job.config, fold=k), folder=job.folder / f"fold-{k}", every_fold=False)
         for k in np.unique(split.fold[study.shown.is_trial]).tolist()
@@ -246,7 +245,8 @@ def _folds(job: Job) -> list[Job]:
 
 def _pool(job: Job) -> Result:
     """The scores of the folds' joined predictions, in which every trial is scored once."""
-    folds = _folds(job)
+    study, split, _ = job.load()
+    folds = _folds(job, study, split)
     own = [Result.read(fold.folder / RESULT) for fold in folds]
     network, baseline = (
         [p for fold in folds for p in predictions.load(fold.folder / name)]
@@ -258,7 +258,7 @@ def _pool(job: Job) -> Result:
             own[0],
             scores=scores,
             linear=linear_scores,
-            presented=len(job.load()[0].shown.words),
+            presented=len(study.shown.words),
             included=sum(len(p.pred) for p in network),
             key=job.key,
             title=f"{job.title}, {len(folds)} folds pooled",
@@ -295,11 +295,13 @@ def command(
         _claim(with_seed(Result.read(path).config.seed, path.parent))
 
     is_new = [not finished(job) for job in by_seed]
-    with Workers(
-        jobs, [base.config] * len(seeds) * (FOLDS if every_fold else 1), base.machine
-    ) as pool:
+    most_fits = len(seeds) * FOLDS if every_fold else len(seeds)
+    with Workers(jobs, [base.config] * most_fits, base.machine) as pool:
         pool.filter(base)
-        fits = sum(map(_folds, by_seed), []) if every_fold else by_seed
+        fits = by_seed
+        if every_fold:
+            study, split, _ = base.load()  # the same for every seed
+            fits = [fold for job in by_seed for fold in _folds(job, study, split)]
         todo = [job for job in fits if not finished(job)]
         list(pool.each_fit(fit_once, todo) if len(fits) > 1 else map(fit_once, todo))
 
